@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from .backends import BACKENDS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+SOLVERS = ["auto", "covariance", "gram", "svd", "randomized"]
+# JAX compiles each operation anew for each shape, which takes seconds a fit.
+QUICK_BACKENDS = [backend for backend in BACKENDS if backend.name != "jax"]
+
+
+def _name(backend):
+    return backend.name
+
+
+@pytest.fixture(params=QUICK_BACKENDS, ids=_name)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=BACKENDS, ids=_name)
+def any_backend(request):
+    """`backend`, with JAX too."""
+    return request.param
+
+
+@pytest.fixture(params=[b for b in BACKENDS if b.name.startswith("torch")], ids=_name)
+def torch_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=SOLVERS)
+def solver(request):
+    return request.param
+
+
+@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+def dtype(request):
+    return request.param

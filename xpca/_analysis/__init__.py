@@ -1,0 +1,1 @@
+"""What is computed from fitted parameters and rows: scores, diagnostics, rotations, rules for k."""

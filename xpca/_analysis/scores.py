@@ -1,0 +1,61 @@
+"""From rows to scores and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .. import _backend
+from .._backend import Array
+from .._blocks import Block, DenseBlock
+from .._parameters import Parameters
+
+
+def by_tiles(block: Block, function: Callable[[Block], Array], rows: int | None = None) -> Array:
+    """`function` of each tile, (..., r, m), joined. By default tiles are small enough to be dense."""
+    rows = rows or block.rows_in(block.space.machine.thin_product_bytes)
+    # The gradient of every slice would be as large as the whole.
+    is_recorded = isinstance(block, DenseBlock) and _backend.needs_gradient(block.values)
+    if is_recorded or block.n_rows <= rows:
+        return function(block.slice(0, block.n_rows))
+    return block.space.xp.concat(list(block.map_tiles(function, rows)), axis=-2)
+
+
+def centred(parameters: Parameters, tile: Block) -> Block:
+    return tile.shifted(parameters.mean[..., None, :], None, tile.space.dtype)
+
+
+def standardised(parameters: Parameters, tile: Block) -> Array:
+    """The rows, dense, in the units of the analysis."""
+    rows = tile.space.cast(centred(parameters, tile).dense(), tile.space.dtype)
+    return rows / parameters.scale[..., None, :] if parameters.is_scaled else rows
+
+
+def projection(parameters: Parameters, whiten: bool) -> Array:
+    """(..., d, k): takes centred rows to scores."""
+    matrix = parameters.space.adjoint(parameters.components)
+    if parameters.is_scaled:
+        matrix = matrix / parameters.scale[..., None]
+    return matrix * parameters.whitening()[..., None, :] if whiten else matrix
+
+
+def restoration(parameters: Parameters, whiten: bool) -> Array:
+    """(..., k, d): takes scores to centred rows."""
+    matrix = parameters.components
+    if parameters.is_scaled:
+        matrix = matrix * parameters.scale[..., None, :]
+    return matrix * parameters.deviations[..., None] if whiten else matrix
+
+
+def scores(parameters: Parameters, block: Block, whiten: bool = False) -> Array:
+    space = block.space
+    matrix = space.cast(projection(parameters, whiten), space.dtype)
+    rows = block.product_rows(space.machine.elementwise_bytes * 2, parameters.n_components)
+    return by_tiles(
+        block, lambda tile: space.cast(centred(parameters, tile).times(matrix), space.dtype), rows
+    )
+
+
+def restore(parameters: Parameters, block: Block, whiten: bool = False) -> Array:
+    """Rows in the original units, from a block of scores."""
+    whole = block.slice(0, block.n_rows).shifted(None, None, block.space.dtype)
+    return whole.times(restoration(parameters, whiten)) + parameters.mean[..., None, :]

@@ -1,0 +1,115 @@
+"""Products and decompositions whose best form differs between back ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ._space import Array, Space
+
+# A running float32 sum drifts in proportion to its length when values repeat, so long sums are
+# cut into chains of these lengths. OpenBLAS does that inside a product; MKL and cuBLAS need not.
+_SUM_CHAIN = 256
+_PRODUCT_CHAIN = 1024
+_STRIP_WIDTH = 192
+
+
+def _in_chains(space: Space, total: Callable[..., Array], chain: int, *arrays: Array) -> Array:
+    """`total(*arrays)`, which sums over rows, taken `chain` rows at a time."""
+    xp = space.xp
+    rows = arrays[0].shape[-2]
+    if rows < 2 * chain:
+        return total(*arrays)
+    whole = rows - rows % chain
+    chains = (
+        xp.reshape(a[..., :whole, :], (*a.shape[:-2], whole // chain, chain, a.shape[-1]))
+        for a in arrays
+    )
+    parts = total(*chains)
+    wide = space.wide if xp.isdtype(parts.dtype, "complex floating") else space.wide_real
+    result = xp.sum(parts, axis=-3, dtype=wide)
+    return result if whole == rows else result + total(*(a[..., whole:, :] for a in arrays))
+
+
+def column_sums(space: Space, a: Array) -> Array:
+    """(..., r, d) to (..., 1, d)."""
+
+    def total(a: Array) -> Array:
+        if space.library == "numpy":  # whose `sum` over rows is several times slower
+            return np.ones((1, a.shape[-2]), a.dtype) @ a
+        return space.xp.sum(a, axis=-2, keepdims=True)
+
+    return _in_chains(space, total, _SUM_CHAIN, a)
+
+
+def column_squares(space: Space, a: Array) -> Array:
+    """Squared column norms: (..., r, d) to (..., 1, d)."""
+    if space.library != "numpy" or space.is_complex:
+        return column_sums(space, space.abs2(a))
+    return _in_chains(
+        space, lambda a: np.einsum("...ij,...ij->...j", a, a)[..., None, :], _SUM_CHAIN, a
+    )
+
+
+def inner_products(space: Space, a: Array, b: Array) -> Array:
+    """aᴴb for tall arrays, in their dtype or wider."""
+    if space.library == "numpy":
+        return space.adjoint(a) @ b
+    # Longer chains for wide arrays keep the partial products smaller than the arrays.
+    chain = max(_PRODUCT_CHAIN, 2 * min(a.shape[-1], b.shape[-1]))
+    return _in_chains(space, lambda a, b: space.adjoint(a) @ b, chain, a, b)
+
+
+def _uses_strips(space: Space, width: int) -> bool:
+    # NumPy sends aᵀa to syrk, which already does half the work.
+    return space.library != "numpy" and width >= 2 * _STRIP_WIDTH
+
+
+def upper_products(space: Space, a: Array) -> Array:
+    """aᴴa, right on and above the diagonal. `mirror` completes it, or a sum of several."""
+    xp, width = space.xp, a.shape[-1]
+    if not _uses_strips(space, width):
+        return inner_products(space, a, a)
+    step = max(_STRIP_WIDTH, 64 * -(-width // (8 * 64)))
+    strips = []
+    for start in range(0, width, step):
+        strip = inner_products(space, a[..., start : min(start + step, width)], a[..., start:])
+        strips.append(
+            xp.concat([space.zeros((*strip.shape[:-1], start), strip.dtype), strip], axis=-1)
+        )
+    dtype = xp.result_type(*strips)
+    return xp.concat([space.cast(strip, dtype) for strip in strips], axis=-2)
+
+
+def mirror(space: Space, upper: Array) -> Array:
+    if not _uses_strips(space, upper.shape[-1]):
+        return upper
+    return space.xp.triu(upper) + space.adjoint(space.xp.triu(upper, k=1))
+
+
+def _decompose(space: Space, routine: Callable[[Array], Any], a: Array) -> tuple[Array, ...]:
+    if space.library == "torch" and space.device.type == "mps":  # has no dependable kernels
+        return tuple(part.to(space.device) for part in routine(a.cpu()))
+    return tuple(routine(a))
+
+
+def eigh(space: Space, a: Array) -> tuple[Array, Array]:
+    """Rising eigenvalues and their vectors. The standard leaves the order open."""
+    xp = space.xp
+    values, vectors = _decompose(space, xp.linalg.eigh, a)
+    if space.library not in ("numpy", "torch", "cupy", "jax"):
+        order = xp.argsort(values, axis=-1)
+        values = xp.take_along_axis(values, order, axis=-1)
+        order = xp.broadcast_to(order[..., None, :], vectors.shape)
+        vectors = xp.take_along_axis(vectors, order, axis=-1)
+    return values, vectors
+
+
+def svd(space: Space, a: Array) -> tuple[Array, ...]:
+    """The thin SVD."""
+    options: dict[str, Any] = {"full_matrices": False}
+    if space.library == "torch" and space.device.type == "cuda" and a.ndim == 2:
+        options["driver"] = "gesvd"  # the default, Jacobi, stops short of full precision
+    return _decompose(space, lambda a: space.xp.linalg.svd(a, **options), a)

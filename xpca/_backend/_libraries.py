@@ -1,0 +1,150 @@
+"""Recognising and converting the containers of other libraries, without importing them."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import sys
+from types import ModuleType
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from ._space import Array, Space, space_of
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """An optional dependency, or an error that says how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = (error.name or module).split(".")[0]
+        raise ModuleNotFoundError(
+            f"This needs the package '{package}'. Install it, or xpca-array with its "
+            f"'{extra}' extra.",
+            name=error.name,
+        ) from error
+
+
+def _is_instance(x: object, module: str, *names: str) -> bool:
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(x, tuple(getattr(loaded, name) for name in names))
+
+
+def is_dask(x: object) -> bool:
+    return _is_instance(x, "dask.array", "Array")
+
+
+def is_sparse(x: Any) -> bool:
+    if compat.is_torch_array(x):
+        return str(x.layout) != "torch.strided"
+    for module in ("scipy.sparse", "cupyx.scipy.sparse"):
+        if module in sys.modules and sys.modules[module].issparse(x):
+            return True
+    return _is_instance(x, "sparse", "SparseArray")
+
+
+def is_array(x: object) -> bool:
+    """A dense array in memory, or mapped to it."""
+    if isinstance(x, np.ndarray):
+        return True
+    return compat.is_array_api_obj(x) and not is_dask(x) and not is_sparse(x)
+
+
+def is_frame(x: object) -> bool:
+    """A table with named columns."""
+    return hasattr(x, "columns") and not is_array(x)
+
+
+def is_stored(x: object) -> bool:
+    """An array that is read by slicing, as those of h5py and zarr are."""
+    sliceable = all(hasattr(x, name) for name in ("shape", "dtype", "__getitem__"))
+    return sliceable and not (compat.is_array_api_obj(x) or is_sparse(x) or is_frame(x))
+
+
+def is_traced(x: Array) -> bool:
+    """Whether a compiler is recording `x`, so that its values cannot be read."""
+    if compat.is_torch_array(x):
+        return sys.modules["torch"].compiler.is_compiling()
+    return _is_instance(x, "jax.core", "Tracer")
+
+
+def needs_gradient(x: Any) -> bool:
+    return compat.is_torch_array(x) and x.requires_grad and sys.modules["torch"].is_grad_enabled()
+
+
+def detach(x: Any) -> Array:
+    return x.detach() if getattr(x, "requires_grad", False) else x
+
+
+def freeze(x: Array) -> Array:
+    """Makes `x` read-only, in the one library that can."""
+    if isinstance(x, np.ndarray):
+        x.setflags(write=False)
+    return x
+
+
+def plain_array(x: Any) -> Array:
+    """An array without a subclass's rules, or nested lists as one. Masked cells become NaN."""
+    if type(x) is np.ndarray:
+        return x
+    if _is_instance(x, "numpy.ma", "MaskedArray") and x.mask.any():
+        return np.where(x.mask, np.nan, x.data)
+    if is_array(x) and not isinstance(x, np.ndarray | np.generic):
+        return x
+    if isinstance(x, list | tuple) and x and is_array(x[0]) and not np.isscalar(x[0]):
+        return space_of(x[0]).xp.stack(list(x))
+    return np.asarray(x)
+
+
+def to_numpy(x: Array) -> np.ndarray[Any, Any]:
+    """A host array with the values of `x`, for display and storage. It may share memory."""
+    if compat.is_torch_array(x):
+        return (x.float() if str(x.dtype) == "torch.bfloat16" else x).numpy(force=True)
+    if compat.is_cupy_array(x):
+        return x.get()
+    if is_array(x) and not isinstance(x, np.ndarray | np.generic) and not compat.is_jax_array(x):
+        return np.from_dlpack(x)
+    return np.asarray(x)
+
+
+def transfer(x: Array, space: Space) -> Array:
+    """`x` in the library and on the device of `space`; single precision if it has no other."""
+    here = space_of(x)
+    if space.holds(here):
+        return x
+    keeps_dtype = space.has_float64 or here.eps > 1e-10
+    if here.library == space.library == "torch" and keeps_dtype:
+        return x.to(space.device)  # keeps the autograd graph
+    host = to_numpy(x)
+    dtype = host.dtype if keeps_dtype else np.dtype("c8" if here.is_complex else "f4")
+    fresh = np.array(host, dtype=dtype.newbyteorder("="), order="C")
+    return space.asarray(fresh, getattr(space.xp, fresh.dtype.name))
+
+
+class _PooledRows:
+    """The rows of a strided (..., d) array, gathered on demand: a reshape would copy them all."""
+
+    def __init__(self, x: Array) -> None:
+        self._x = x
+        self.dtype = x.dtype
+        self.ndim = 2
+        self.shape = (math.prod(x.shape[:-1]), x.shape[-1])
+
+    def __getitem__(self, key: tuple[Any, slice, slice]) -> Array:
+        _, rows, columns = key
+        flat = np.arange(*rows.indices(self.shape[0]))
+        space = space_of(self._x)
+        index = np.unravel_index(flat, tuple(self._x.shape[:-1]))
+        return self._x[(*(space.asarray(axis.copy(), None) for axis in index), columns)]
+
+
+def flatten_rows(x: Array) -> Array:
+    """(..., d) as (n, d), with no copy. The result need only support `[..., rows, columns]`."""
+    strides = x.stride() if compat.is_torch_array(x) else getattr(x, "strides", None)
+    if strides is not None and 0 not in x.shape:
+        axes = [(n, step) for n, step in zip(x.shape[:-1], strides, strict=False) if n > 1]
+        if any(axes[i - 1][1] != n * step for i, (n, step) in enumerate(axes) if i):
+            return _PooledRows(x)
+    return space_of(x).xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))

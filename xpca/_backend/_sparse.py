@@ -1,0 +1,113 @@
+"""One compressed-row matrix over the sparse types of SciPy, CuPy and torch."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import array_api_compat as compat
+
+from ._space import Array, Space, space_of
+
+
+@dataclass(frozen=True)
+class Csr:
+    """Three dense arrays, without duplicate entries. The library does the products."""
+
+    values: Array
+    columns: Array
+    starts: Array
+    shape: tuple[int, int]
+
+    @classmethod
+    def of(cls, x: Any) -> Csr:
+        """Shares the memory of a canonical CSR matrix, and never changes `x`."""
+        if compat.is_torch_array(x):
+            return cls._of_torch(x.detach())
+        if compat.is_pydata_sparse_array(x):
+            x = x.asformat("coo").to_scipy_sparse()
+        csr = (x.copy() if x.format == "coo" else x).tocsr()  # CuPy sorts a COO in place
+        if not csr.has_canonical_format:
+            csr = csr.copy()
+            csr.sum_duplicates()
+        return cls(csr.data, csr.indices, csr.indptr, csr.shape)
+
+    @classmethod
+    def _of_torch(cls, x: Any) -> Csr:
+        if x.dense_dim():
+            raise TypeError("A sparse tensor with dense axes is not supported; use x.to_dense().")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            csr = x if str(x.layout) == "torch.sparse_csr" else x.to_sparse().to_sparse_csr()
+        return cls(csr.values(), csr.col_indices(), csr.crow_indices(), tuple(csr.shape))
+
+    @property
+    def space(self) -> Space:
+        return space_of(self.values)
+
+    @property
+    def is_single_threaded(self) -> bool:
+        """SciPy's products use one core, and release the interpreter's lock."""
+        return self.space.library == "numpy"
+
+    def with_values(self, values: Array) -> Csr:
+        return replace(self, values=values)
+
+    def rows(self, start: int, stop: int) -> Csr:
+        if stop - start == self.shape[0]:
+            return self
+        first, last = int(self.starts[start]), int(self.starts[stop])
+        starts = self.starts[start : stop + 1] - first
+        shape = (stop - start, self.shape[1])
+        return Csr(self.values[first:last], self.columns[first:last], starts, shape)
+
+    def transposed(self) -> Csr:
+        """A sparse copy, whose row slices are this matrix's column slices."""
+        return Csr.of(self._native(transposed=True))
+
+    def times(self, dense: Array) -> Array:
+        return self._native() @ dense
+
+    def transposed_times(self, dense: Array) -> Array:
+        return self._native(transposed=True) @ dense
+
+    def inner_products(self) -> Array:
+        """AᴴA as a dense array."""
+        adjoint = self.with_values(self.space.conj(self.values)).transposed()
+        return Csr.of(adjoint._native() @ self._native()).to_dense()
+
+    def to_dense(self) -> Array:
+        native = self._native()
+        return native.to_dense() if self.space.library == "torch" else native.toarray()
+
+    def spread_over_rows(self, per_row: Array) -> Array:
+        """(n,) to one entry for each stored value."""
+        space = self.space
+        entries = space.cast(space.arange(self.values.shape[0]), self.starts.dtype)
+        return per_row[space.xp.searchsorted(self.starts, entries, side="right") - 1]
+
+    def spread_over_columns(self, per_column: Array) -> Array:
+        """(d,) to one entry for each stored value."""
+        return per_column[self.columns]
+
+    def _native(self, transposed: bool = False) -> Any:
+        library = self.space.library
+        shape = self.shape[::-1] if transposed else self.shape
+        if library == "torch":
+            import torch
+
+            build = torch.sparse_csc_tensor if transposed else torch.sparse_csr_tensor
+            values = self.values.resolve_conj()
+            return build(self.starts, self.columns, values, shape, check_invariants=False)
+        if library == "cupy":
+            from cupyx.scipy import sparse as cupy_sparse
+
+            build = cupy_sparse.csc_matrix if transposed else cupy_sparse.csr_matrix
+            return build((self.values, self.columns, self.starts), shape=shape)
+        from scipy import sparse
+
+        # Filled in afterwards, as the constructor copies arrays that are slices of larger ones.
+        matrix = (sparse.csc_array if transposed else sparse.csr_array)(shape)
+        matrix.data, matrix.indices, matrix.indptr = self.values, self.columns, self.starts
+        return matrix

@@ -1,0 +1,147 @@
+"""Small dense linear algebra on stacks of matrices.
+
+Vectors of per-column numbers are kept as rows, (..., 1, m), so that they broadcast over matrices.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from . import _backend
+from ._backend import Array, Space
+
+_MOST_ROUNDS = 12
+
+
+def positive_part(space: Space, x: Array) -> Array:
+    return x * space.cast(x > 0, x.dtype) + 0.0
+
+
+def nonzero(space: Space, divisor: Array) -> Array:
+    """`divisor` with ones for zeros, for quotients in which 0/0 means 0."""
+    return divisor + space.cast(divisor == 0, divisor.dtype)
+
+
+def diagonal(space: Space, hermitian: Array) -> Array:
+    return space.real_part(space.xp.linalg.diagonal(hermitian))[..., None, :]
+
+
+def row_sum(space: Space, x: Array) -> Array:
+    return space.xp.sum(x, axis=-1, keepdims=True)
+
+
+def column_norms(space: Space, x: Array) -> Array:
+    return space.xp.sqrt(space.xp.sum(space.abs2(x), axis=-2, keepdims=True))
+
+
+def power_of_two_above(space: Space, size: Array) -> Array:
+    """A divisor that brings `size` near 1 with no rounding, and whose reciprocal is finite."""
+    xp = space.xp
+    exponent = xp.clip(xp.ceil(xp.log2(nonzero(space, size))), *_exponent_range(space))
+    # Some devices miss the exact power by a digit; rounding an integer power of two cannot.
+    result = xp.ones_like(exponent)
+    remaining = xp.abs(exponent)
+    for bit in range(9 if space.eps < 1e-10 else 6, -1, -1):
+        has_bit = remaining >= 2**bit
+        result = xp.where(has_bit, result * 2.0 ** (2**bit), result)
+        remaining = xp.where(has_bit, remaining - 2**bit, remaining)
+    return xp.where(exponent < 0, 1 / result, result)
+
+
+def _exponent_range(space: Space) -> tuple[float, float]:
+    return (-1020.0, 1020.0) if space.eps < 1e-10 else (-124.0, 124.0)
+
+
+def falling_eigh(space: Space, hermitian: Array) -> tuple[Array, Array]:
+    """Eigenvalues (..., 1, m), largest first, and their vectors in columns."""
+    xp = space.xp
+    values, vectors = _backend.eigh(space, -hermitian)
+    # LAPACK can fail by returning NaN.
+    if not xp.all(xp.isfinite(row_sum(space, vectors)[..., 0] + values)):
+        raise np.linalg.LinAlgError('The eigensolver failed on this data; try solver="svd".')
+    return 0.0 - values[..., None, :], vectors
+
+
+def graded_eigh(space: Space, products: Array) -> tuple[Array, Array]:
+    """`falling_eigh` of YᴴY that keeps the small eigenvalues when Y's columns differ in size.
+
+    Scaled to a unit diagonal the matrix yields an accurate square root, and the SVD of that
+    does not square the condition number.
+    """
+    xp = space.xp
+    if space.can_widen:
+        values, vectors = falling_eigh(space, products)
+        return positive_part(space, values), vectors
+    sizes = xp.sqrt(diagonal(space, products))
+    divisor = nonzero(space, sizes)
+    values, vectors = falling_eigh(space, products / divisor / divisor.mT)
+    root = space.adjoint(vectors * xp.sqrt(positive_part(space, values))) * sizes
+    _, singular_values, rotation = _backend.svd(space, root)
+    return singular_values[..., None, :] ** 2, space.adjoint(rotation)
+
+
+def self_products(space: Space, x: Array) -> Array:
+    """xᴴx, in the wide dtype."""
+    return _backend.mirror(space, space.cast(_backend.upper_products(space, x), space.wide))
+
+
+def project_out(space: Space, x: Array, basis: Array) -> Array:
+    return x - basis @ (space.adjoint(basis) @ x)
+
+
+def orthonormalize(
+    space: Space, x: Array, rng: np.random.Generator, against: Array | None = None
+) -> Array:
+    """Gram-Schmidt on the columns of `x`, in their order, by repeated Cholesky QR.
+
+    A tall Householder QR is many times slower. Columns that depend on earlier ones, or on the
+    orthonormal `against`, are replaced by arbitrary directions.
+    """
+    xp = space.xp
+    width = x.shape[-1]
+    identity = space.eye(width, space.wide)
+    eps = space.wide_eps if x.dtype == space.wide else space.eps
+    for attempt in range(_MOST_ROUNDS):
+        if attempt >= 2:  # exactly dependent columns need something to grow from
+            noise = space.normal(rng, x.shape[-2:], x.dtype) * (eps / x.shape[-2] ** 0.5)
+            x = x / nonzero(space, column_norms(space, x)) + noise
+        lost = None
+        if against is not None:
+            overlap = space.adjoint(against) @ x
+            x = x - against @ overlap
+            lost = column_norms(space, overlap)
+        products = self_products(space, x)
+        sizes = xp.sqrt(diagonal(space, products))
+        sizes = nonzero(space, sizes)
+        products = products / sizes / sizes.mT
+        defect = xp.sum(space.abs2(products - identity), axis=(-2, -1), keepdims=True)
+        if lost is not None:
+            defect = defect + xp.max(lost / sizes, axis=-1, keepdims=True)
+        is_last = bool(xp.all(defect < 0.25))
+        if not is_last:  # a shift keeps the factorisation from failing
+            products = products + identity * (16 * width * eps)
+        inverse = space.adjoint(xp.linalg.inv(xp.linalg.cholesky(products)))
+        x = x @ space.cast(inverse / sizes.mT, x.dtype)
+        if is_last:
+            return x
+    raise np.linalg.LinAlgError('Could not orthonormalise the axes; try solver="svd".')
+
+
+def leading_phases(space: Space, rows: Array) -> Array:
+    """(..., k, 1) unit factors that make the largest entry of each row positive.
+
+    Near-ties go to the first index, so that rounding cannot flip an axis.
+    """
+    xp = space.xp
+    sizes = xp.abs(rows)
+    tie = 1e-3 if space.eps > 1e-10 else 1e-5
+    is_large = sizes >= xp.max(sizes, axis=-1, keepdims=True) * (1 - tie)
+    first = xp.argmax(space.cast(is_large, xp.int8), axis=-1, keepdims=True)
+    leading = xp.take_along_axis(rows, first, axis=-1)
+    return space.conj(leading) / xp.abs(leading)
+
+
+def signed_rows(space: Space, vectors: Array) -> Array:
+    """Eigenvectors (..., d, k) as the rows of a result: conjugated, narrow, with signs fixed."""
+    rows = space.adjoint(space.cast(vectors, space.dtype))
+    return rows * leading_phases(space, rows)

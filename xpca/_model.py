@@ -1,0 +1,236 @@
+"""The fitted model: thin methods over its parameters."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, TypeVar
+
+from . import _backend, _storage, _tables
+from ._accuracy import Report
+from ._analysis import scores
+from ._backend import Array, Csr, space_of
+from ._blocks import Block
+from ._linalg import nonzero
+from ._options import parse_components
+from ._parameters import ARRAY_FIELDS, Parameters, component_names
+from ._rows import RowMap
+
+T = TypeVar("T")
+
+
+def _on_device(method: Callable[[Model], T]) -> Callable[[Model], T]:
+    @wraps(method)
+    def guarded(model: Model) -> T:
+        with _backend.precise(model._parameters.space):
+            return method(model)
+
+    return guarded
+
+
+class Model:
+    """A fitted PCA. It is immutable, and made by `fit`, `fit_covariance` or `load`.
+
+    Its arrays have the library and device of the data. With `leading_axes="batch"` each has the
+    stack's leading axes before the shape given here, for k components of d features.
+    """
+
+    __module__ = "xpca"
+    __slots__ = ("__weakref__", "_parameters")
+    _parameters: Parameters
+
+    def __init__(self, parameters: Parameters) -> None:
+        for name in ARRAY_FIELDS:
+            _backend.freeze(getattr(parameters, name))
+        object.__setattr__(self, "_parameters", parameters)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"A Model is immutable, so {name} cannot be set; fit a new one.")
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"A Model is immutable, so {name} cannot be deleted.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An autograd graph can be neither pickled nor copied.
+        return Model, (self._parameters.map_arrays(_backend.detach),)
+
+    def __repr__(self) -> str:
+        leading = self._parameters.leading
+        return (
+            f"Model(n_components={self.n_components}, n_features={self.n_features}, "
+            f"n_samples={self.n_samples}, {f'stack={leading}, ' if leading else ''}"
+            f"solver={self.report.solver!r}, {self._parameters.space.place})"
+        )
+
+    @property
+    def components(self) -> Array:
+        """(k, d) axes: orthonormal rows, by falling variance."""
+        return self._parameters.components
+
+    @property
+    @_on_device
+    def explained_variance(self) -> Array:
+        """(k,) variances of the scores."""
+        return self._parameters.deviations**2
+
+    @property
+    @_on_device
+    def explained_variance_ratio(self) -> Array:
+        """(k,) shares of the total variance."""
+        return self._parameters.ratios()
+
+    @property
+    @_on_device
+    def singular_values(self) -> Array:
+        """(k,), of the data as analysed. None from `fit_covariance` without `n_samples`."""
+        parameters = self._parameters
+        return None if parameters.dof is None else parameters.deviations * parameters.dof**0.5
+
+    @property
+    def mean(self) -> Array:
+        """(d,) what is subtracted from each row; zeros with `center=False`."""
+        return self._parameters.mean
+
+    @property
+    def scale(self) -> Array:
+        """(d,) what each centred row is divided by; ones with `scale=False`."""
+        return self._parameters.scale
+
+    @property
+    @_on_device
+    def total_variance(self) -> Array:
+        """The sum of the variances of all components, kept or not."""
+        return self._parameters.total_deviation[..., 0] ** 2
+
+    @property
+    @_on_device
+    def noise_variance(self) -> Array:
+        """The mean of the min(n, d) − k discarded variances; zero if there are none."""
+        return self._parameters.noise_variance()[..., 0] + 0.0
+
+    @property
+    @_on_device
+    def loadings(self) -> Array:
+        """(d, k) axes times the standard deviation of their scores."""
+        return self.components.mT * self._parameters.deviations[..., None, :]
+
+    @property
+    @_on_device
+    def correlations(self) -> Array:
+        """(d, k) correlations of features with scores; zero for a constant feature."""
+        space, deviations = self._parameters.space, self._parameters.feature_deviations[..., None]
+        return self.loadings * space.cast(deviations > 0, space.real) / nonzero(space, deviations)
+
+    @property
+    def n_components(self) -> int:
+        return self._parameters.n_components
+
+    @property
+    def n_samples(self) -> int | float | None:
+        """The number of rows fitted, or the sum of their weights."""
+        return self._parameters.n_samples
+
+    @property
+    def n_features(self) -> int:
+        return self._parameters.n_features
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        """The column names, if the model was fitted on a DataFrame."""
+        names = self._parameters.feature_names
+        return None if names is None else list(names)
+
+    @property
+    def report(self) -> Report:
+        """The solver used, its passes, whether it converged, and its residuals."""
+        return self._parameters.report
+
+    def _map_rows(
+        self,
+        x: Any,
+        function: Callable[[Block], Array],
+        outputs: int | None,
+        output_names: tuple[str, ...] | None,
+    ) -> Any:
+        parameters = self._parameters
+        return RowMap(
+            function,
+            parameters.space,
+            parameters.leading,
+            parameters.n_features,
+            parameters.feature_names,
+            outputs,
+            output_names,
+            parameters.accepts_missing,
+        )(x)
+
+    def transform(self, x: Any, *, whiten: bool = False) -> Any:
+        """Scores (..., k) of the rows (..., d).
+
+        With `whiten`, scores have unit variance, and directions with no variance score 0.
+        """
+        function = partial(scores.scores, self._parameters, whiten=whiten)
+        return self._map_rows(x, function, self.n_components, component_names(self.n_components))
+
+    def inverse_transform(self, z: Any, *, whiten: bool = False) -> Any:
+        """Rows (..., d) in the original units, from scores (..., k)."""
+        parameters = self._parameters
+        return RowMap(
+            partial(scores.restore, parameters, whiten=whiten),
+            parameters.space,
+            parameters.leading,
+            parameters.n_components,
+            component_names(self.n_components),
+            parameters.n_features,
+            parameters.feature_names,
+            subject="components",
+        )(z)
+
+    def reconstruct(self, x: Any) -> Any:
+        """The rows (..., d) as the components approximate them."""
+        return self.inverse_transform(self.transform(x))
+
+    def truncate(self, n_components: int | float) -> Model:
+        """A model with fewer components, by count or by fraction of the variance."""
+        parameters = self._parameters
+        count, fraction, _ = parse_components(n_components)
+        with _backend.precise(parameters.space):
+            is_reached = count is not None and count <= self.n_components
+            if fraction is not None:
+                count, is_reached = parameters.count_for(fraction)
+            if count is None:
+                raise TypeError(f"truncate takes a count or a fraction, not {n_components!r}.")
+            if not is_reached:
+                raise ValueError(
+                    f"n_components={n_components} is out of range: it needs more than the "
+                    f"{self.n_components} components of this model. Fit again with it."
+                )
+            return Model(parameters.truncate(count))
+
+    def top_features(self, n: int = 5) -> _tables.TopFeatures:
+        """For each component, the `n` features that weigh most in either direction."""
+        return _tables.top_features(self._parameters, n)
+
+    def summary(self) -> _tables.Summary:
+        """Each component's standard deviation, variance, share and cumulative share."""
+        return _tables.summary(self._parameters)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one safetensors file, which `xpca.load` opens on any back end."""
+        _storage.save(self._parameters, path)
+
+    def to(self, like: Array) -> Model:
+        """The same model in the library and on the device of the array `like`.
+
+        The dtype stays, unless that device has no float64.
+        """
+        if _backend.is_sparse(like):
+            like = Csr.of(like).values
+        if not _backend.is_array(like):
+            raise TypeError(
+                f"like must be an array on the wanted device, not a {type(like).__name__}."
+            )
+        space = space_of(like)
+        with _backend.precise(space):
+            return Model(self._parameters.map_arrays(lambda array: _backend.transfer(array, space)))

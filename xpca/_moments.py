@@ -1,0 +1,128 @@
+"""Mergeable statistics of rows, for data that arrives in pieces."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from . import _backend
+from ._backend import Array, Space
+from ._solvers import check_fits_in_memory
+from ._sources import Reading, Source, open_source
+from ._sources.array import ArraySource
+from ._sources.frame import open_frame
+from ._sources.summarised import SummarisedSource
+from ._statistics import Statistics, merge
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Moments:
+    """The count, mean and scatter matrix of some rows: immutable, mergeable and picklable.
+
+    They are kept in float64 where the device has it. `fit` takes them in place of the rows.
+
+    >>> import numpy as np, xpca
+    >>> x = np.arange(12.0).reshape(6, 2) ** 2
+    >>> moments = xpca.Moments.of(x[:2]).update(x[2:4]) + xpca.Moments.of(x[4:])
+    >>> xpca.fit(moments, 1).n_samples
+    6
+    """
+
+    __module__ = "xpca"
+
+    _statistics: Statistics | None  # None before any row
+    _space: Space
+    _n_features: int
+    _feature_names: tuple[str, ...] | None
+
+    @classmethod
+    def of(cls, batch: Any, weights: Any = None) -> Moments:
+        """The moments of a batch (rows, features), which may have no rows."""
+        return cls._of_source(open_source(batch, Reading(weights)))
+
+    @classmethod
+    def _of_source(cls, source: Source) -> Moments:
+        check_fits_in_memory(source, "A fit from Moments")
+        with _backend.precise(source.space):
+            statistics = source.summarise("scatter", wide=True)
+        return cls(statistics, source.space, source.n_features, source.feature_names)
+
+    def update(self, batch: Any, weights: Any = None) -> Moments:
+        """New moments, of these rows and those of `batch`."""
+        if _backend.is_frame(batch):
+            return self + self._of_source(
+                ArraySource(open_frame(batch, weights, self._feature_names))
+            )
+        return self + self.of(batch, weights)
+
+    def __add__(self, other: Moments) -> Moments:
+        if not isinstance(other, Moments):
+            return NotImplemented
+        self._check_matches(other)
+        a, b = self._statistics, other._statistics
+        with _backend.precise(self._space):
+            merged = a or b if a is None or b is None else merge(a, b)
+        space = self._space if merged is None else merged.space
+        return Moments(merged, space, self._n_features, self._feature_names or other._feature_names)
+
+    def __radd__(self, zero: int) -> Moments:
+        """Lets `sum` start from 0."""
+        return self if isinstance(zero, int) and zero == 0 else NotImplemented
+
+    def _check_matches(self, other: Moments) -> None:
+        if other._n_features != self._n_features:
+            raise ValueError(
+                f"Moments of {self._n_features} features cannot take in rows with "
+                f"{other._n_features} features. Give every batch the same columns."
+            )
+        if not self._space.holds(other._space):
+            raise ValueError(
+                f"Moments in {self._space.place} cannot take in rows in {other._space.place}. "
+                "Move every batch to one library and device."
+            )
+        ours, theirs = self._feature_names, other._feature_names
+        if ours and theirs and ours != theirs:
+            first, second = next(
+                pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1]
+            )
+            raise ValueError(
+                f"One side has the column {first!r} where the other has {second!r}. "
+                "Give every batch the same columns, in the same order."
+            )
+
+    @property
+    def n_samples(self) -> int | float:
+        """The number of rows, or the sum of their weights."""
+        return 0 if self._statistics is None else self._statistics.n_samples
+
+    @property
+    def n_features(self) -> int:
+        return self._n_features
+
+    @property
+    def mean(self) -> Array:
+        """(d,), in the dtype of a fitted model."""
+        statistics, space = self._filled(), self._space
+        with _backend.precise(space):
+            mean = statistics.mean if statistics.unit is None else statistics.mean * statistics.unit
+            return space.xp.astype(mean[0, :], space.dtype)
+
+    def __repr__(self) -> str:
+        return f"Moments(n_samples={self.n_samples}, n_features={self.n_features}, {self._space.place})"
+
+    def _filled(self) -> Statistics:
+        if self._statistics is None:
+            raise ValueError("These Moments are empty: they have no rows. Update them with some.")
+        return self._statistics
+
+    def _source(self) -> Source:
+        return SummarisedSource(self._filled(), self._feature_names)
+
+
+def open_input(x: Any, reading: Reading) -> Source:
+    """`open_source`, for Moments as well."""
+    if not isinstance(x, Moments):
+        return open_source(x, reading)
+    if reading.weights is not None:
+        raise ValueError("Moments have no rows left to weight; pass weights to Moments.of.")
+    return x._source()

@@ -1,0 +1,106 @@
+"""Applying a function of a model to whatever kind of rows the user holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import _backend
+from ._backend import Array, Space
+from ._blocks import Block, Origin, open_block
+from ._sources._open import is_nested_list
+from ._sources.frame import frame_like, open_frame
+from ._sources.stored import stored_blocks
+
+
+@dataclass(frozen=True)
+class RowMap:
+    """`function` takes a block (..., r, width) to an array (..., r, outputs). It must pickle."""
+
+    function: Callable[[Block], Array]
+    space: Space  # the model's
+    leading: tuple[int, ...]  # the model's, if it is a stack
+    width: int
+    names: tuple[str, ...] | None  # by which the columns of a frame are matched
+    outputs: int | None  # None: one number a row, with no last axis in the result
+    output_names: tuple[str, ...] | None
+    allows_nan: bool = False
+    subject: str = "features"
+
+    def __call__(self, x: Any) -> Any:
+        if _backend.is_array(x) or _backend.is_sparse(x):
+            return self.of_array(x)
+        if _backend.is_dask(x):
+            from ._sources.dask import map_chunks
+
+            self._check_width(x.shape[-1] if x.ndim else 0, known_only=True)
+            return map_chunks(x, self.of_array, self.width, self.outputs)
+        if _backend.is_frame(x):
+            values = self.of_block(open_frame(x, names=self.names))
+            return frame_like(x, self._shaped(values), self.output_names)
+        if _backend.is_stored(x):
+            results = self.space.xp.concat([self.of_block(block) for block in stored_blocks(x)])
+            return self._shaped(results, tuple(x.shape[:-1]))
+        if is_nested_list(x):
+            return self.of_array(_backend.transfer(_backend.plain_array(x), self.space))
+        raise TypeError(
+            f"Expected an array, a sparse matrix or a DataFrame, not a {type(x).__name__}. "
+            "For a stream, call this on each batch."
+        )
+
+    def of_array(self, x: Any, origin: Origin | None = None) -> Array:
+        shape = tuple(x.shape)
+        self._check_width(shape[-1] if shape else 0)
+        if len(shape) == 1:
+            x = x.reshape(1, -1) if _backend.is_sparse(x) else x[None, :]
+        if not self.leading:
+            block = open_block(x, leading_axes="pool", origin=origin or Origin())
+            return self._shaped(self.of_block(block), shape[:-1])
+        try:
+            np.broadcast_shapes(shape[:-2], self.leading)
+        except ValueError:
+            raise ValueError(
+                f"The model is a stack of {self.leading} fits, but the data has shape {shape}. "
+                f"Give it the shape {(*self.leading, 'rows', self.width)}."
+            ) from None
+        if _backend.is_sparse(x):
+            raise TypeError("A stack of fits needs dense data.")
+        return self._shaped(self.of_block(open_block(x, leading_axes="batch")))
+
+    def of_block(self, block: Block) -> Array:
+        self._check_width(block.shape[-1])
+        if not self.space.holds(block.space):
+            raise ValueError(
+                f"The data is in {block.space.place}, but the model is in {self.space.place}. "
+                "Use model.to(x) for a model on the data's device, or move the data."
+            )
+        with _backend.precise(self.space):
+            block.space = self._result_space(block)
+            result, xp = self.function(block), self.space.xp
+            # A bad cell spoils its row of the result, which is cheaper to search than the data.
+            if not _backend.is_traced(result) and not xp.all(xp.isfinite(result)):
+                advice = 'Fill it in, or use a model fitted with missing="ppca".'
+                block.check_finite(advice, self.allows_nan)
+            return result
+
+    def _result_space(self, block: Block) -> Space:
+        """Integers take the model's dtype; floats keep theirs if it is wider."""
+        is_integer = block.space.eps < 1e-10 and self.space.xp.isdtype(
+            block.dtype, ("integral", "bool")
+        )
+        return self.space if is_integer else self.space.promote(block.space)
+
+    def _check_width(self, width: float, known_only: bool = False) -> None:
+        if width != self.width and not (known_only and np.isnan(width)):
+            raise ValueError(
+                f"The data has {width} columns, but the model has {self.width} {self.subject}. "
+                "Rows must lie along the last axis, with the columns that the model expects."
+            )
+
+    def _shaped(self, result: Array, rows: tuple[int, ...] | None = None) -> Array:
+        if rows is not None and len(rows) != 1:
+            result = self.space.xp.reshape(result, (*rows, result.shape[-1]))
+        return result[..., 0] if self.outputs is None else result

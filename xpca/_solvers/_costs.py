@@ -1,0 +1,186 @@
+"""The cost model: rough seconds and bytes for each route, from the shape and the device."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from .._backend import Space
+from .._sources import Source
+from ._goal import SPARE_VECTORS
+from ._problem import Problem
+
+# Stands in for a number of rows that is not known yet.
+_MANY_ROWS = 10**6
+
+
+def _rows(source: Source) -> int:
+    return _MANY_ROWS if source.n_rows is None else source.n_rows
+
+
+def _cells(source: Source) -> float:
+    return math.prod(source.leading) * _rows(source) * source.n_features
+
+
+def _flops(space: Space) -> float:
+    return space.machine.flops * 4 / space.itemsize / (2 if space.is_complex else 1)
+
+
+def _sweep_seconds(source: Source) -> float:
+    """One elementwise operation on all the data."""
+    return _cells(source) * source.space.itemsize / source.space.machine.bandwidth
+
+
+def _read_seconds(source: Source) -> float:
+    return _cells(source) * (source.stored_share or 1) * source.space.itemsize / source.read_rate
+
+
+def expected_count(problem: Problem) -> int:
+    """For a fraction, a guess on the low side; iteration corrects it as it goes."""
+    source, options = problem.source, problem.options
+    limit = min(_rows(source), source.n_features)
+    if options.fraction is None:
+        return options.count or limit
+    return max(1, int(limit * options.fraction**8 / 16))
+
+
+def expected_steps(count: int, width: int) -> float:
+    """Of block Lanczos, on a spectrum that falls as real ones do."""
+    return 5.5 + 2.2 * count / width
+
+
+def block_width(problem: Problem) -> int:
+    """Narrow blocks need the least arithmetic, wide ones the fewest passes."""
+    source, count = problem.source, expected_count(problem)
+    widths = sorted(
+        {16, 32, 48, 64, 96, 128, *(16 * -(-count // (16 * part)) for part in (1, 2, 4, 8))}
+    )
+    width = min(widths, key=lambda w: expected_steps(count, w) * pass_seconds(problem, w))
+    if problem.passes.left < expected_steps(count, width):
+        width = max(width, count + SPARE_VECTORS)
+    return min(width, source.n_features)
+
+
+def pass_seconds(problem: Problem, width: int) -> float:
+    """One step of iteration on the data."""
+    source = problem.source
+    space, machine = source.space, source.space.machine
+    if source.stored_share is None:
+        products = 4 * _cells(source) * (width + 16) / _flops(space)
+    else:
+        products = 4 * _cells(source) * source.stored_share * (width + 4) / machine.sparse_flops
+    basis = expected_count(problem) + 4 * width
+    small = math.prod(source.leading) * _step_seconds(space, source.n_features, width, basis)
+    return products + _read_seconds(source) + small + machine.step_seconds
+
+
+def _step_seconds(space: Space, dimension: int, width: int, basis: int) -> float:
+    """Orthogonalising a block against a basis, and the eigenpairs of the projected matrix."""
+    machine = space.machine
+    return 40 * dimension * basis * (width + 8) / machine.flops + machine.eigh_seconds(
+        min(basis, dimension)
+    )
+
+
+def iteration_seconds(problem: Problem) -> float:
+    source, width = problem.source, block_width(problem)
+    steps = expected_steps(expected_count(problem), width)
+    return first_pass_seconds(source) + steps * pass_seconds(problem, width)
+
+
+def first_pass_seconds(source: Source) -> float:
+    return 2 * _sweep_seconds(source) * 8 ** (source.stored_share is not None) * (
+        source.stored_share or 1
+    ) + _read_seconds(source)
+
+
+@dataclass(frozen=True)
+class MatrixIteration:
+    width: int
+    budget: float  # in steps
+    seconds: float
+
+
+def plan_matrix_iteration(
+    space: Space, shape: tuple[int, ...], count: int | None
+) -> MatrixIteration | None:
+    """How to find `count` eigenpairs of a matrix by iteration; None if `eigh` is faster."""
+    machine, order = space.machine, shape[-1]
+    if count is None or len(shape) > 2 or order < 8 * count + 128:
+        return None
+    width = 32 if machine.is_accelerator else 8 if count <= 32 else 16 if count <= 128 else 32
+    steps = 1.4 * expected_steps(count, width)
+    product = 4 * order**2 * (width + 16) / machine.flops
+    step = (
+        product
+        + _step_seconds(space, order, width, int(steps * width * 0.6))
+        + machine.step_seconds
+    )
+    budget = machine.eigh_seconds(order) / step
+    return MatrixIteration(width, budget, steps * step) if budget > 1.5 * steps else None
+
+
+def _decomposition_seconds(problem: Problem, order: int) -> float:
+    source = problem.source
+    plan = plan_matrix_iteration(
+        source.space, (*source.leading, order, order), problem.options.count
+    )
+    if plan is not None:
+        return plan.seconds
+    return math.prod(source.leading) * source.space.machine.eigh_seconds(order)
+
+
+def _square_seconds(source: Source, order: int) -> float:
+    """Forming the covariance or the Gram matrix."""
+    return _cells(source) * (order + 32) / _flops(source.space)
+
+
+def prefers_wide(problem: Problem, order: int) -> bool:
+    """Whether wide products cost so little that a try with narrow ones is not worth a repeat."""
+    source = problem.source
+    if not source.space.can_widen or source.space.machine.is_accelerator:
+        return False
+    extra = _square_seconds(source, order) + _sweep_seconds(source)
+    return extra < 1e-3 or extra < 0.2 * _decomposition_seconds(problem, order)
+
+
+def covariance_seconds(problem: Problem) -> float:
+    source, order = problem.source, problem.source.n_features
+    square, share = _square_seconds(source, order), source.stored_share
+    if share is None:
+        square += first_pass_seconds(source)
+    else:  # in float64, and either made dense or multiplied entry by entry
+        by_entry = 100 * _cells(source) * order * share**2 / source.space.machine.sparse_flops
+        square = (
+            by_entry if share < 0.02 else 2 * square + 4 * _sweep_seconds(source)
+        ) + first_pass_seconds(source)
+    return square + _decomposition_seconds(problem, order)
+
+
+def gram_seconds(problem: Problem) -> float:
+    source, order, count = problem.source, _rows(problem.source), expected_count(problem)
+    axes = (2 * _cells(source) * (count + 16) + 6 * source.n_features * count**2) / _flops(
+        source.space
+    )
+    passes = first_pass_seconds(source) + 2 * (_sweep_seconds(source) + _read_seconds(source))
+    extra_steps = source.space.machine.step_seconds
+    return (
+        _square_seconds(source, order)
+        + _decomposition_seconds(problem, order)
+        + axes
+        + passes
+        + extra_steps
+    )
+
+
+def gram_tile_columns(source: Source) -> int:
+    space, rows = source.space, _rows(source)
+    columns = space.machine.square_product_bytes // (
+        math.prod(source.leading) * rows * space.itemsize
+    )
+    return max(columns, min(4 * rows, 4096))
+
+
+def matrix_bytes(source: Source, order: int) -> int:
+    """A square matrix, with the copies and workspace that its eigenvectors take."""
+    return 5 * math.prod(source.leading) * order**2 * (16 if source.space.is_complex else 8)

@@ -1,0 +1,122 @@
+"""What the covariance and Gram solvers share: eigenpairs of a squared matrix, and their repair."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+from .._accuracy import RELATIVE_ERROR, allowance, default_tolerance
+from .._backend import Array, Space
+from .._linalg import diagonal, falling_eigh, row_sum
+from . import _costs
+from ._goal import Goal, Spectrum
+from ._lanczos import lanczos
+from ._problem import Problem
+from ._refine import Measurable, refine
+
+# The variance left over is found by subtraction only if it is this many roundings of the total.
+LEAST_LEFTOVER = 2000
+
+
+class Squarable(Measurable, Protocol):
+    def scatter(self) -> tuple[Array, Array]: ...
+
+
+class MatrixOperator:
+    uncentred_squares = 0.0
+
+    def __init__(self, space: Space, matrix: Array) -> None:
+        self.space = space
+        self.dimension = matrix.shape[-1]
+        self.diagonal = diagonal(space, matrix)
+        self.trace = row_sum(space, self.diagonal)
+        self.product_eps = space.wide_eps
+        self._matrix = matrix
+
+    def apply(self, vectors: Array) -> Array:
+        return self._matrix @ vectors
+
+
+def solve_squared(
+    problem: Problem, read: Callable[[bool], Squarable], wide: bool, reserved_passes: int = 0
+) -> Spectrum:
+    """`read(wide)` makes the pass that forms the matrix."""
+    data = read(wide)
+    space, goal = data.space, problem.goal(problem.data)
+    matrix, rounding = data.scatter()
+    spectrum = decompose(problem, data, goal, matrix, rounding)
+    passes_left = problem.passes.left - reserved_passes
+    if passes_left < 1 or (spectrum.converged and _has_leftover(data, spectrum, rounding, goal)):
+        return spectrum
+    if space.can_widen and not wide and not space.machine.is_accelerator:
+        del matrix, data
+        return solve_squared(problem, read, True, reserved_passes)
+    basis = spectrum.vectors
+    if basis.shape[-1] < data.dimension:
+        basis = falling_eigh(space, matrix)[1]
+    return refine(data, basis, goal, problem.rng, passes_left)
+
+
+def decompose(
+    problem: Problem,
+    data: Measurable,
+    goal: Goal,
+    matrix: Array,
+    rounding: Array,
+    margin: float = 1,
+) -> Spectrum:
+    """Converged if the matrix resolves the wanted values, with `margin` to spare."""
+    space, xp = data.space, data.space.xp
+    spectrum = _iterate(problem, goal, matrix)
+    if spectrum is None:
+        values, vectors = falling_eigh(space, matrix)
+        values, rest = data.trim(values), None
+        count = goal.count_for(values, data.trace) or goal.limit
+    else:
+        values, vectors, rest = data.trim(spectrum.values), spectrum.vectors, spectrum.rest
+        count = spectrum.count
+    wanted = values[..., :count]
+    # Independent errors in the entries move an eigenvalue by ‖Ev‖; errors that share a sign, as
+    # with repeated values, by vᴴEv.
+    along = rounding @ space.abs2(vectors[..., :count])
+    noise = (
+        32 * along
+        + xp.sqrt(along) * xp.sqrt(row_sum(space, rounding))
+        + 4 * space.wide_eps * wanted[..., :1]
+    )
+    relative = min(RELATIVE_ERROR, default_tolerance(space))
+    is_resolved = margin * noise <= allowance(space, wanted, relative)
+    converged = bool(xp.all(is_resolved))
+    if not converged:  # values that must be zero are exact
+        is_forced = data.trim(xp.ones_like(wanted)) == 0
+        converged = bool(xp.all(is_resolved | is_forced))
+    return Spectrum(values, vectors, count, converged, rest)
+
+
+def _iterate(problem: Problem, goal: Goal, matrix: Array) -> Spectrum | None:
+    """A few eigenpairs by iteration, where that is faster than finding all."""
+    space = goal.space
+    plan = _costs.plan_matrix_iteration(space, matrix.shape, goal.count)
+    if plan is None:
+        return None
+    # Products with the matrix are cheap, so the axes are made as good as a direct solver's.
+    tight = replace(goal, tol=min(goal.tol, 1e-5 if space.eps > 1e-10 else 1e-10))
+    operator = MatrixOperator(space, matrix)
+    outcome = lanczos(operator, tight, plan.width, problem.rng, math.inf, plan.budget, stride=2)
+    return outcome.spectrum if outcome is not None and outcome.spectrum.converged else None
+
+
+def _has_leftover(data: Measurable, spectrum: Spectrum, rounding: Array, goal: Goal) -> bool:
+    """Whether the variance beyond the wanted components stands clear of rounding."""
+    space, count = data.space, spectrum.count
+    if count >= goal.limit:
+        return True
+    leftover = data.trace - row_sum(space, spectrum.values[..., :count])
+    noise = row_sum(space, rounding) + space.wide_eps * data.trace
+    is_clear = (leftover >= LEAST_LEFTOVER * noise) | (noise <= space.eps**2 * data.trace)
+    if space.xp.all(is_clear):
+        return True
+    ones = space.ones((*leftover.shape[:-1], count + 1), leftover.dtype)
+    return bool(space.xp.all(is_clear | (data.trim(ones)[..., count:] == 0)))
