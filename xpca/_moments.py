@@ -108,7 +108,8 @@ class Moments:
             return space.xp.astype(mean[0, :], space.dtype)
 
     def __repr__(self) -> str:
-        return f"Moments(n_samples={self.n_samples}, n_features={self.n_features}, {self._space.place})"
+        place = self._space.place
+        return f"Moments(n_samples={self.n_samples}, n_features={self.n_features}, {place})"
 
     def _filled(self) -> Statistics:
         if self._statistics is None:

@@ -11,7 +11,7 @@ from .._parameters import Parameters
 
 
 def by_tiles(block: Block, function: Callable[[Block], Array], rows: int | None = None) -> Array:
-    """`function` of each tile, (..., r, m), joined. By default tiles are small enough to be dense."""
+    """`function` of each tile, (..., r, m), joined. By default a tile may be made dense."""
     rows = rows or block.rows_in(block.space.machine.thin_product_bytes)
     # The gradient of every slice would be as large as the whole.
     is_recorded = isinstance(block, DenseBlock) and _backend.needs_gradient(block.values)

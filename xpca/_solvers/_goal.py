@@ -87,7 +87,7 @@ class Goal:
 def describe_rest(
     space: Space, values: Array, trace: Array, squares: Array | None, slots: int
 ) -> tuple[Array, Array]:
-    """`Spectrum.rest`, from an estimate of the sum of squares of the eigenvalues beyond `values`."""
+    """`Spectrum.rest`, from an estimate of the sum of the squared eigenvalues beyond `values`."""
     total = positive_part(space, trace - row_sum(space, values))
     even = total / max(1, slots - values.shape[-1])
     if squares is None:
