@@ -1,0 +1,122 @@
+"""Running one contender on one workload."""
+
+from __future__ import annotations
+
+import gc
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from . import memory
+from .memory import Call, Meter
+from .reference import worst_error
+from .settings import Settings
+
+ACCURATE = 1e-4
+_PAUSE_SECONDS = 0.25  # OpenBLAS and OpenMP threads spin for up to 0.2 s after their last work
+_ENOUGH_REPEATS = 5
+
+
+class Skipped(Exception):
+    """The contender cannot take this workload, for the reason given."""
+
+
+@dataclass
+class Entry:
+    """`call` does the timed work. `variances` takes its result to what is judged."""
+
+    call: Call
+    variances: Callable[[Any], Any] | None = lambda result: result
+    describe: Callable[[Any], str] = lambda result: ""
+    meter: Meter = memory.resident
+
+
+@dataclass
+class Result:
+    contender: str
+    seconds: float | None = None
+    error: float | None = None
+    memory: int | None = None
+    repeats: int = 0
+    ratio: float | None = None  # the baseline's time over this one
+    note: str = ""
+
+    @property
+    def is_accurate(self) -> bool:
+        return self.error is not None and self.error <= ACCURATE
+
+    @property
+    def has_failed(self) -> bool:
+        return self.note.startswith("failed")
+
+
+@dataclass
+class Comparison:
+    workload: str
+    title: str
+    results: list[Result] = field(default_factory=list)
+    baseline: str | None = None
+    input_bytes: int | None = None
+    remark: str = ""
+
+    def __post_init__(self) -> None:
+        baseline = self.find(self.baseline)
+        for result in self.results:
+            if baseline and result.seconds:
+                result.ratio = baseline.seconds / result.seconds
+
+    def find(self, contender: str | None) -> Result | None:
+        return next((r for r in self.results if r.contender == contender and r.seconds), None)
+
+
+def timed(call: Call) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return call(), time.perf_counter() - start
+
+
+def fastest(results: list[Result]) -> Result | None:
+    return min((r for r in results if r.seconds), key=lambda r: r.seconds, default=None)
+
+
+def measure(
+    name: str, prepare: Callable[[], Entry], expected: np.ndarray | None, settings: Settings
+) -> Result:
+    """`prepare` imports and converts, off the clock. What goes wrong becomes the result's note."""
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result = _measure(name, prepare(), expected, settings)
+    except ModuleNotFoundError as error:
+        return Result(name, note=f"not installed: {error.name}")
+    except Skipped as reason:
+        return Result(name, note=f"skipped: {reason}")
+    except Exception as error:
+        message = " ".join(str(error).split())[:120]
+        return Result(name, note=f"failed: {type(error).__name__}: {message}")
+    if any(warning.category.__name__ == "AccuracyWarning" for warning in caught):
+        result.note += "; AccuracyWarning"
+    return result
+
+
+def _measure(name: str, entry: Entry, expected: np.ndarray | None, settings: Settings) -> Result:
+    """The best of a few calls after a warm-up. A call of over twice the budget is made once."""
+    gc.collect(1)
+    time.sleep(min(_PAUSE_SECONDS * settings.size, settings.budget / 4))
+    (output, first), peak = entry.meter(lambda: timed(entry.call))
+    result = Result(name, first, memory=peak, repeats=1, note=entry.describe(output))
+    if entry.variances is not None and expected is not None:
+        result.error = worst_error(entry.variances(output), expected)
+    del output
+    if first > 2 * settings.budget and entry.meter is not memory.allocated:  # which slows a call
+        return result
+    if first < settings.budget and peak is not None:  # without what a library sets up once
+        result.memory = entry.meter(entry.call)[1]
+    times = [timed(entry.call)[1]]
+    while sum(times) < (settings.budget if len(times) < _ENOUGH_REPEATS else settings.budget / 5):
+        times.append(timed(entry.call)[1])
+    result.seconds, result.repeats = min(times), len(times)
+    return result

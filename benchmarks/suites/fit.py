@@ -1,0 +1,48 @@
+"""`xpca.fit` with default arguments, beside every CPU peer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from .. import contenders, search
+from ..contenders import PRODUCT_FLOOR, READ_FLOOR, SKLEARN, XPCA, XPCA_TORCH
+from ..measure import Comparison, Result, measure
+from ..settings import Settings
+from ..workloads import WORKLOADS, Workload, load
+
+LOWRANK = "torch.pca_lowrank"
+
+
+def run(settings: Settings) -> Iterator[Comparison]:
+    for name in filter(settings.wants, WORKLOADS):
+        try:
+            workload = load(name, settings)
+        except (ImportError, OSError) as error:  # the embeddings are a download
+            yield Comparison(name, name, remark=f"No data: {error}")
+            continue
+        results = list(_results(workload, settings))
+        yield Comparison(name, workload.title, results, SKLEARN, workload.nbytes)
+
+
+def _results(workload: Workload, settings: Settings) -> Iterator[Result]:
+    peers = set(settings.peers)
+
+    def run_one(name, prepare):
+        return measure(name, partial(prepare, workload), workload.expected, settings)
+
+    yield run_one(XPCA, partial(contenders.ours, x=workload.x))
+    yield run_one(XPCA_TORCH, partial(contenders.ours, x=contenders.as_tensor(workload)))
+    if peers & {"sklearn", "sklearn-tuned"}:
+        yield (default := run_one(SKLEARN, contenders.sklearn))
+    if "sklearn-tuned" in peers:
+        yield search.tuned_sklearn(f"{SKLEARN}, tuned", workload, default, settings)
+    if "intelex" in peers:
+        yield run_one("scikit-learn-intelex", contenders.intelex)
+    if peers & {"lowrank", "lowrank-tuned"}:
+        yield (default := run_one(LOWRANK, contenders.lowrank))
+    if "lowrank-tuned" in peers:
+        yield search.tuned_lowrank(f"{LOWRANK}, tuned", workload, default, settings)
+    if "floors" in peers:
+        yield run_one(READ_FLOOR, contenders.read_floor)
+        yield run_one(PRODUCT_FLOOR, contenders.product_floor)
