@@ -8,6 +8,7 @@ from typing import Any
 
 from . import _backend
 from ._accuracy import AccuracyWarning, Report
+from ._analysis.rules import check_rule, count_by_rule
 from ._finish import fit_source
 from ._model import Model
 from ._moments import open_input
@@ -95,7 +96,11 @@ def fit_parameters(x: Any, source: Source, options: Options) -> Parameters:
 
 def _fit_opened(source: Source, options: Options) -> Parameters:
     with _backend.precise(source.space):
-        return fit_source(source, options)
+        check_rule(options.rule, source.block)
+        parameters = fit_source(source, options)
+        if options.rule is None:
+            return parameters
+        return parameters.truncate(count_by_rule(options.rule, parameters, source.block, options))
 
 
 def warn_unless_converged(report: Report, max_passes: int | None) -> None:
