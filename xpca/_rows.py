@@ -10,9 +10,9 @@ import numpy as np
 
 from . import _backend
 from ._backend import Array, Space
-from ._blocks import Block, Origin, open_block
+from ._blocks import Block, DenseBlock, Origin, open_block
 from ._sources._open import is_nested_list
-from ._sources.frame import frame_like, open_frame
+from ._sources.frame import column_names, frame_like, open_frame
 from ._sources.stored import stored_blocks
 
 
@@ -39,8 +39,9 @@ class RowMap:
             self._check_width(x.shape[-1] if x.ndim else 0, known_only=True)
             return map_chunks(x, self.of_array, self.width, self.outputs)
         if _backend.is_frame(x):
-            values = self.of_block(open_frame(x, names=self.names))
-            return frame_like(x, self._shaped(values), self.output_names)
+            return self._of_frame(x)
+        if hasattr(x, "iloc"):  # a pandas Series: one row, with its columns as index
+            return self._of_frame(x.to_frame().T).iloc[0]
         if _backend.is_stored(x):
             results = self.space.xp.concat([self.of_block(block) for block in stored_blocks(x)])
             return self._shaped(results, tuple(x.shape[:-1]))
@@ -50,6 +51,24 @@ class RowMap:
             f"Expected an array, a sparse matrix or a DataFrame, not a {type(x).__name__}. "
             "For a stream, call this on each batch."
         )
+
+    def _of_frame(self, frame: Any) -> Any:
+        if self.leading:
+            raise TypeError(
+                f"The model is a stack of {self.leading} fits, whose results do not fit in a "
+                "frame. Pass an array."
+            )
+        names, takes_features = self.names, self.subject == "features"
+        if not takes_features and set(names or ()).isdisjoint(column_names(frame)):
+            names = None  # scores under labels of the user's own go by position
+        block = open_frame(frame, names=names)
+        output_names = self.output_names
+        if output_names is None and takes_features and self.outputs == self.width:
+            output_names = block.origin.feature_names
+        if not self.space.holds(block.space):
+            moved = _MovedRows(block, self.space)
+            block = DenseBlock(moved.space, moved, None, block.origin)
+        return frame_like(frame, self._shaped(self.of_block(block)), output_names)
 
     def of_array(self, x: Any, origin: Origin | None = None) -> Array:
         shape = tuple(x.shape)
@@ -104,3 +123,19 @@ class RowMap:
         if rows is not None and len(rows) != 1:
             result = self.space.xp.reshape(result, (*rows, result.shape[-1]))
         return result[..., 0] if self.outputs is None else result
+
+
+class _MovedRows:
+    """The rows of a host block, which `[..., rows, columns]` sends to a device a tile at a time."""
+
+    def __init__(self, block: Block, target: Space) -> None:
+        assert isinstance(block, DenseBlock)
+        self._values, self._target = block.values, target
+        # Integers would wrap around on a device that has only narrower ones.
+        self._host_dtype = block.space.dtype
+        self.shape = block.shape
+        self.space = _backend.space_of(self[..., :0, :])
+        self.dtype = self.space.dtype
+
+    def __getitem__(self, key: tuple[Any, slice, slice]) -> Array:
+        return _backend.transfer(np.asarray(self._values[key], self._host_dtype), self._target)
