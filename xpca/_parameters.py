@@ -84,8 +84,9 @@ class Parameters:
 
     def ratios(self) -> Array:
         space, ratios = self.space, self.shares(self.deviations)
-        wide_sum = row_sum(space, space.cast(ratios, space.wide_real))
-        is_over = (wide_sum > 1) | (row_sum(space, ratios) > 1)  # by rounding
+        # In whatever order they are added up, rounding must not take them above 1.
+        total = row_sum(space, space.cast(ratios, space.wide_real))
+        is_over = (total > 1 - 3 * space.eps) & (total > ratios[..., :1])
         return ratios * (1 - 4 * space.eps * space.cast(is_over, ratios.dtype))
 
     def discarded_share(self) -> Array:

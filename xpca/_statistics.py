@@ -51,6 +51,8 @@ def gather(block: Block, form: Form, wide: bool = False) -> Statistics | None:
         return None
     space, xp = block.space, block.space.xp
     shift, unit = block.typical_row(None), None
+    if block.is_near_zero(shift):
+        shift = None
     is_range_checked = False
     for _ in range(_MOST_SHIFTS):
         statistics, raw_squares = _about_shift(block, form, wide, rows, shift, unit)
@@ -93,7 +95,7 @@ def _choose_unit(block: Block, raw_squares: Array) -> Array | None:
 
 
 def _about_shift(
-    block: Block, form: Form, wide: bool, rows: int, shift: Array, unit: Array | None
+    block: Block, form: Form, wide: bool, rows: int, shift: Array | None, unit: Array | None
 ) -> tuple[Statistics, Array]:
     """Also returns the sums of squares about the shift, before they are centred."""
     space, xp, machine = block.space, block.space.xp, block.space.machine
@@ -126,7 +128,8 @@ def _about_shift(
         tiles = (tile.shifted(shift, gain, dtype) for tile in block.tiles(square_rows))
         factors = (_triangle(space, tile.root_weighted(tile.dense() - offset)) for tile in tiles)
         matrix = fold(factors, lambda a, b: _stack_factors(space, a, b), pairwise=True)
-    mean, mean_rest = _two_sum(space.cast(shift, space.wide), offset)
+    origin = xp.zeros_like(offset) if shift is None else space.cast(shift, space.wide)
+    mean, mean_rest = _two_sum(origin, offset)
     rounding = raw_squares * (space.wide_eps if wide else space.eps)
     statistics = Statistics(
         space, form, rows, weight, mean, mean_rest, squares, matrix, rounding, unit
@@ -158,7 +161,7 @@ def merge(a: Statistics, b: Statistics) -> Statistics:
     if a.rows < b.rows:  # a small step from the larger side rounds least
         a, b = b, a
     weight = a.weight + b.weight
-    share = b.weight / weight
+    share = b.weight / (weight if isinstance(weight, int) else nonzero(space, weight))
     step = (b.mean - a.mean) + (b.mean_rest - a.mean_rest)
     mean, mean_rest = _two_sum(a.mean, a.mean_rest + step * share)
     between = step * (a.weight * share) ** 0.5

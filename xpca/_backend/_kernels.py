@@ -16,6 +16,13 @@ _PRODUCT_CHAIN = 1024
 _STRIP_WIDTH = 192
 
 
+def for_products(x: Array) -> Array:
+    """`x`, copied if its strides would keep NumPy from using BLAS."""
+    if isinstance(x, np.ndarray) and (x.itemsize not in x.strides[-2:] or min(x.strides) <= 0):
+        return np.ascontiguousarray(x)
+    return x
+
+
 def _in_chains(space: Space, total: Callable[..., Array], chain: int, *arrays: Array) -> Array:
     """`total(*arrays)`, which sums over rows, taken `chain` rows at a time."""
     xp = space.xp
@@ -41,7 +48,7 @@ def column_sums(space: Space, a: Array) -> Array:
             return np.ones((1, a.shape[-2]), a.dtype) @ a
         return space.xp.sum(a, axis=-2, keepdims=True)
 
-    return _in_chains(space, total, _SUM_CHAIN, a)
+    return _in_chains(space, total, _SUM_CHAIN if space.library == "numpy" else _SUM_CHAIN // 4, a)
 
 
 def column_squares(space: Space, a: Array) -> Array:

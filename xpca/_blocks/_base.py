@@ -23,9 +23,10 @@ class Origin:
     labels: tuple[tuple[int, str], ...] = ()
     pooled_shape: tuple[int, ...] = ()
     feature_names: tuple[str, ...] | None = None
+    row_step: int = 1
 
     def describe(self, row: int, column: int) -> str:
-        row += self.first_row
+        row = self.first_row + row * self.row_step
         label = ""
         if self.labels:
             start, name = self.labels[bisect.bisect(self.labels, row, key=lambda x: x[0]) - 1]
@@ -112,6 +113,10 @@ class Block(ABC):
             if is_nan:
                 raise ValueError(f"The data has a NaN at {place}. {advice}")
             raise ValueError(f"The data has an infinity (inf) at {place}. Remove or replace it.")
+
+    def is_near_zero(self, typical_row: Array) -> bool:
+        """Whether every column seems to lie within a deviation of zero, and so needs no shift."""
+        return False
 
     @abstractmethod
     def _find_bad_cell(self, allow_nan: bool) -> tuple[list[int], bool] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from .. import _backend
@@ -50,7 +51,9 @@ class DenseBlock(Block):
 
     def every(self, step: int) -> DenseBlock:
         """A sample of rows from all over the block."""
-        return self._rows(slice(None, None, step))
+        sample = self._rows(slice(None, None, step))
+        sample.origin = replace(self.origin, row_step=step)
+        return sample
 
     def _float_tiles(self) -> Iterator[Array]:
         for tile in self.tiles(self.rows_in(self.space.machine.elementwise_bytes)):
@@ -86,10 +89,20 @@ class DenseBlock(Block):
         weights = self.weighted(space.cast(kept, space.wide_real))
         return DenseBlock(space, self.values, weights, self.origin, kept)
 
-    def typical_row(self, gain: Array | None) -> Array:
-        # With 2√n rows, an outlier among them moves the estimate by less than it moves the spread.
+    def _sample(self) -> DenseBlock:
+        # With 2√n rows, an outlier among them moves the mean by less than it moves the spread.
+        return self._rows(slice(None, None, max(1, math.isqrt(self.n_rows) // 2)))
+
+    def is_near_zero(self, typical_row: Array) -> bool:
         space = self.space
-        sample = self.every(max(1, math.isqrt(self.n_rows) // 2))
+        if self.weights is not None or self.n_rows <= self.rows_in(space.machine.elementwise_bytes):
+            return False  # not worth the look
+        sample = self._sample().shifted(typical_row, None, space.dtype)
+        return bool(space.xp.all(space.abs2(typical_row) * sample.n_rows <= sample.squares()))
+
+    def typical_row(self, gain: Array | None) -> Array:
+        space = self.space
+        sample = self._sample()
         values = sample.shifted(None, gain, space.dtype).values
         if sample.weights is None:
             first = values[..., :1, :]  # makes the estimate exact in a constant column
@@ -118,6 +131,8 @@ class DenseBlock(Block):
             values = values * space.cast(gain, dtype)
         if shift is not None:
             values = values - space.cast(shift, dtype)
+        else:
+            values = _backend.for_products(values)
         return DenseBlock(space, values, self.weights, self.origin)
 
     def dense(self) -> Array:

@@ -59,7 +59,9 @@ def open_block(
     return DenseBlock(space, _backend.flatten_rows(x), weights, origin)
 
 
-def open_weights(weights: Any, space: Space, rows: tuple[int, ...]) -> Array | None:
+def open_weights(
+    weights: Any, space: Space, rows: tuple[int, ...], first_row: int = 0
+) -> Array | None:
     """Checked weights (*rows, 1) on the data's device. A stack may share one vector of them."""
     if weights is None:
         return None
@@ -78,8 +80,9 @@ def open_weights(weights: Any, space: Space, rows: tuple[int, ...]) -> Array | N
         if xp.any(bad):
             flat = int(xp.argmax(xp.astype(xp.reshape(bad, (-1,)), xp.int8)))
             index = unravel(flat, tuple(weights.shape))
+            place = ", ".join(map(str, [index[0] + first_row, *index[1:]]))
             raise ValueError(
-                f"weights must be finite and not negative, but row {', '.join(map(str, index))} "
+                f"weights must be finite and not negative, but row {place} "
                 f"has {float(weights[tuple(index)])}. Use 0 to leave a row out."
             )
         return xp.broadcast_to(weights, rows)[..., None]

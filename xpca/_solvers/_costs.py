@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .._backend import Space
 from .._sources import Source
-from ._goal import SPARE_VECTORS
+from ._goal import PROBES, SPARE_VECTORS
 from ._problem import Problem
 
 # Stands in for a number of rows that is not known yet.
@@ -86,6 +86,37 @@ def iteration_seconds(problem: Problem) -> float:
     source, width = problem.source, block_width(problem)
     steps = expected_steps(expected_count(problem), width)
     return first_pass_seconds(source) + steps * pass_seconds(problem, width)
+
+
+def sample_rows(problem: Problem) -> int:
+    """As many as cost half a pass of iteration to square, from 8 to 64 times the width."""
+    source, order = problem.source, problem.source.n_features
+    affordable = _rows(source) * 2 * (expected_count(problem) + 24) // order
+    return min(max(affordable, 8 * order), 64 * order, _rows(source) // 4)
+
+
+def davidson_pass_seconds(problem: Problem, width: int, steps: int) -> float:
+    count = expected_count(problem)
+    seconds = pass_seconds(problem, width + PROBES) + pass_seconds(problem, count + PROBES)
+    later = (steps - 2) * pass_seconds(problem, count * 2 // 3 + PROBES)
+    return first_pass_seconds(problem.source) + seconds + later
+
+
+def davidson_seconds(problem: Problem) -> float:
+    """Infinite where a sample cannot be drawn, or would not pay."""
+    source, count, order = problem.source, problem.options.count, problem.source.n_features
+    is_dense = source.block is not None and source.stored_share is None and not source.leading
+    is_capped = problem.options.max_passes is not None
+    if (
+        not is_dense
+        or count is None
+        or is_capped
+        or not 12 * count + 32 < order < _rows(source) / 32
+    ):
+        return math.inf
+    square = _square_seconds(source, order) * sample_rows(problem) / _rows(source)
+    study = square + source.space.machine.eigh_seconds(order)
+    return study + davidson_pass_seconds(problem, count + count // 2, 3)
 
 
 def first_pass_seconds(source: Source) -> float:

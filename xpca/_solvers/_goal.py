@@ -10,6 +10,8 @@ from .._linalg import nonzero, positive_part, row_sum
 
 # Vectors carried beyond those wanted, so that the last wanted one has a gap behind it.
 SPARE_VECTORS = 8
+# Random vectors that ride along with a product, to learn about the eigenvalues left out.
+PROBES = 4
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,8 @@ from .._linalg import (
     positive_part,
     row_sum,
 )
-from ._goal import SPARE_VECTORS, Goal, Spectrum, describe_rest
+from ._goal import PROBES, SPARE_VECTORS, Goal, Spectrum, describe_rest
 
-# Extra random vectors in the first product, which measure the spread of the eigenvalues left out.
-PROBES = 4
 _MOST_STEPS = 2000
 
 

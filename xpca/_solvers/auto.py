@@ -27,13 +27,13 @@ def solve(problem: Problem) -> tuple[str, Spectrum]:
             raise ValueError(f'solver="{name}" {obstacle}')
         return name, _SOLVERS[name](problem)
     source = problem.source
-    if source.n_features <= _ALWAYS_SMALL and problem.passes.left > 1:
-        if source.n_features <= (source.n_rows or math.inf) and source.stored_share is None:
-            return "covariance", covariance.solve(problem)
+    is_narrow = source.n_features <= min(_ALWAYS_SMALL, source.n_rows or math.inf)
+    if is_narrow and problem.passes.left > 1 and source.stored_share is None:
+        return "covariance", covariance.solve(problem)
     if source.n_rows is None and problem.passes.left > 2 and _obstacle(problem, "covariance"):
         problem.read("diagonal")  # counts the rows, on which the other routes depend
     name, seconds = _best_direct(problem)
-    if _should_iterate(problem, name, seconds):
+    if _may_iterate(problem, name):
         spectrum = randomized.attempt(problem, seconds)
         if spectrum is not None:
             return "randomized", spectrum
@@ -71,13 +71,11 @@ def _needs_one_exact_pass(problem: Problem) -> bool:
     return has_rows and not covariance.is_head_resolved(problem)
 
 
-def _should_iterate(problem: Problem, direct: str | None, seconds: float) -> bool:
+def _may_iterate(problem: Problem, direct: str | None) -> bool:
     if _obstacle(problem, "randomized"):
         return False
-    if direct is None:
-        return True
     # Under a cap, a direct route is sure to finish and an iteration is not.
-    return problem.options.max_passes is None and _costs.iteration_seconds(problem) < seconds
+    return direct is None or problem.options.max_passes is None
 
 
 def _obstacle(problem: Problem, name: str) -> str | None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from .._linalg import nonzero, row_sum
 from . import _costs
 from ._data import Data
+from ._davidson import davidson
 from ._goal import Goal, Spectrum, describe_rest
 from ._lanczos import lanczos
 from ._problem import Problem
@@ -23,6 +24,13 @@ def solve(problem: Problem) -> Spectrum:
 
 def attempt(problem: Problem, seconds: float) -> Spectrum | None:
     """Gives None once the iteration seems set to take longer than `seconds`."""
+    fastest = min(seconds, _costs.iteration_seconds(problem))
+    if _costs.davidson_seconds(problem) < fastest:
+        spectrum = davidson(problem, fastest)
+        if spectrum is not None:
+            return _with_measured_leftover(problem, spectrum, problem.goal(problem.data))
+    if _costs.iteration_seconds(problem) > seconds:
+        return None
     data, passes = problem.data, problem.passes
     goal = problem.goal(data)
     if passes.left < 1:

@@ -16,6 +16,10 @@ from .._statistics import Form, Statistics, gather, merge
 T = TypeVar("T")
 
 
+class NoRowsError(ValueError):
+    """Data with no rows and no width: an error, except as one shard among several."""
+
+
 @dataclass(frozen=True)
 class Reading:
     """The arguments of `fit` that say how to read the data."""

@@ -1,0 +1,267 @@
+"""Kinds of input on which PCA implementations are known to go wrong."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import xpca
+
+from .backends import host
+from .reference import assert_keeps_promise, cloud, noise, reference, with_spectrum
+
+FIVE = cloud(400, [3, 2, 1, 0.5, 0.25])
+# Too large for the shortcut that computes small problems in float64.
+LARGE = cloud(3000, 0.93 ** np.arange(160))
+
+
+def check(x, k=None, **options):
+    model = xpca.fit(x, k, **options)
+    options.pop("solver", None)
+    assert_keeps_promise(model, reference(x, **options))
+    return model
+
+
+@pytest.mark.parametrize("offset", [1e4, -1e6])
+def test_an_offset_changes_only_the_mean(backend, solver, offset):
+    x = backend((FIVE + offset).astype("f4"))
+    model = check(x, 3, solver=solver)
+    exact = (host(x).astype("f8") - host(model.mean)) @ host(model.components).T
+    np.testing.assert_allclose(host(model.transform(x)), exact, atol=1e-5)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "randomized"])
+@pytest.mark.parametrize("offset", [0.3, 3e4])
+def test_an_offset_on_larger_data(backend, solver, offset):
+    check(backend((LARGE + offset).astype("f4")), 10, solver=solver)
+
+
+def test_an_offset_near_the_end_of_float64(backend, solver):
+    check(backend(FIVE + (1e14 if backend.has_float64 else 1e6)), solver=solver)
+
+
+@pytest.mark.parametrize("shape", [(300, 24), (24, 300)], ids=str)
+@pytest.mark.parametrize("decades", [3, 6, 14])
+def test_a_steep_spectrum(backend, solver, dtype, shape, decades):
+    check(backend(with_spectrum(*shape, np.logspace(0, -decades, 23)).astype(dtype)), solver=solver)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "gram", "randomized"])
+def test_a_few_components_far_below_the_first(backend, solver, dtype):
+    drop = 1e-4 if dtype == np.float32 or not backend.has_float64 else 1e-10
+    values = np.r_[1, 0.5, drop * 0.9 ** np.arange(250)]
+    check(backend(with_spectrum(420, 400, values).astype(dtype)), 6, solver=solver)
+
+
+@pytest.mark.parametrize("power", [18, 30, -20, -30])
+@pytest.mark.parametrize("options", [{}, {"center": False}, {"scale": True}], ids=str)
+def test_extreme_sizes_in_float32(backend, solver, power, options):
+    check(backend(((FIVE[:100] + 1) * 10.0**power).astype("f4")), 3, solver=solver, **options)
+
+
+@pytest.mark.parametrize("power", [150, -150, 250, -250])
+def test_extreme_sizes_in_float64(solver, power):
+    model, expected = xpca.fit(FIVE * 10.0**power, solver=solver), reference(FIVE)
+    np.testing.assert_allclose(model.singular_values / 10.0**power, expected.singular_values)
+    np.testing.assert_allclose(model.explained_variance_ratio, expected.ratios)
+
+
+def test_scaling_columns_of_any_sizes(backend, solver):
+    sizes = 10.0 ** np.array([30, -30, 0, 15, -12])
+    check(backend((FIVE * sizes).astype("f4")), solver=solver, scale=True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nearly_low_rank_data_keeps_its_noise(backend, solver, seed):
+    data = noise(300, 3, seed) @ noise(3, 120, seed + 9) + 1e-4 * noise(300, 120, seed + 5)
+    x = backend(data.astype("f4"))
+    model = check(x, 3, solver=solver)
+    np.testing.assert_allclose(
+        float(model.noise_variance), reference(x).variances[3:].mean(), rtol=0.01
+    )
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_whitening_gives_null_directions_zero(backend, solver, offset):
+    base = cloud(500, [3, 2, 1])
+    data = (np.c_[base, base @ noise(3, 3, 7)] + offset).astype("f4")
+    model = check(backend(data), 6, solver=solver)
+    white = host(model.transform(backend(data), whiten=True))
+    np.testing.assert_allclose(white.var(0, ddof=1), [1, 1, 1, 0, 0, 0], atol=1e-3)
+    new = backend((data + 1e-3 * noise(500, 6, 2)).astype("f4"))
+    assert not host(model.transform(new, whiten=True))[:, 3:].any()
+
+
+@pytest.mark.parametrize("value", [0.0, 0.1, 1e30])
+@pytest.mark.parametrize("scale", [False, True])
+@pytest.mark.parametrize("k", [2, 0.9])
+def test_wholly_constant_data(backend, solver, value, scale, k):
+    x = backend(np.full((100, 4), value, "f4"))
+    model = check(x, k, solver=solver, scale=scale)
+    for array in (model.explained_variance_ratio, model.noise_variance, model.correlations):
+        assert not host(array).any()
+    assert not host(model.transform(x, whiten=True)).any()
+
+
+@pytest.mark.parametrize("scale", [False, True])
+def test_a_constant_column_has_no_loading(backend, solver, dtype, scale):
+    data = np.c_[LARGE[:200, :60], np.full(200, 2024.1)].astype(dtype)
+    model = check(backend(data), 3, solver=solver, scale=scale)
+    np.testing.assert_allclose(host(model.components)[:, -1], 0, atol=1e-7)
+    assert host(model.scale)[-1] == 1
+
+
+def test_a_column_that_varies_in_its_last_bit_is_constant(solver):
+    jitter = np.where(np.arange(400) % 2, 0.1 + 0.2, 0.3)
+    model = xpca.fit(np.c_[FIVE, jitter], 5, scale=True, solver=solver)
+    np.testing.assert_allclose(model.explained_variance, reference(FIVE, scale=True).variances)
+    assert model.scale[-1] == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_fraction_near_one(backend, solver, seed):
+    model = xpca.fit(backend(noise(200, 8, seed).astype("f4")), 0.99999999, solver=solver)
+    assert model.n_components == model.components.shape[0] == 8
+
+
+def test_a_fraction_met_exactly(solver):
+    x = np.array([[3.0, 0], [-3, 0], [0, 1], [0, -1]])
+    assert xpca.fit(x, 0.9, solver=solver).n_components == 1
+
+
+def test_a_flat_spectrum(backend, solver, dtype):
+    check(backend(noise(500, 300).astype(dtype)), 10, solver=solver)
+
+
+@pytest.mark.parametrize("spread", [0, 1e-6, 3e-4, 1e-2])
+@pytest.mark.parametrize("solver", ["covariance", "randomized"])
+def test_more_copies_of_a_value_than_a_block_is_wide(solver, dtype, spread):
+    values = np.r_[10 * (1 - spread * np.linspace(0, 1, 40)), 0.95 ** np.arange(600)]
+    check(with_spectrum(900, 800, values).astype(dtype), 44, solver=solver)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "randomized"])
+def test_one_value_just_above_a_plateau(solver, dtype):
+    check(with_spectrum(701, 700, np.r_[1.0003, np.ones(699)]).astype(dtype), 2, solver=solver)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tied_loadings_have_the_same_signs_everywhere(backend, solver, dtype, seed):
+    data = noise(200, 2, seed) @ np.array([[1, 0.6], [0, 0.8]])
+    data = np.random.default_rng(seed).permutation((data - data.mean(0)) / data.std(0))
+    model = xpca.fit(backend(data.astype(dtype)), solver=solver)
+    np.testing.assert_allclose(
+        host(model.components), np.array([[1, 1], [1, -1]]) / 2**0.5, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("solver", ["covariance", "randomized"])
+@pytest.mark.parametrize("order", ["sorted", "periodic", "outlier"])
+def test_few_distinct_values_in_a_telling_order(backend, solver, order):
+    """Repeated values make rounding errors add up, and a sample can miss the mean."""
+    rows = 40_000
+    levels = np.random.default_rng(0).integers(0, 2, (rows, 1)) ^ (noise(rows, 24) > 1.5)
+    data = levels * 0.7 + 0.1
+    if order == "sorted":
+        data = data[np.argsort(data.sum(1))]
+    elif order == "periodic":
+        data[::100] += 1000
+    else:
+        data[0] += 1e5
+    check(backend(data.astype("f4")), 6, solver=solver)
+
+
+def test_rows_of_no_weight_may_hold_anything(backend, solver):
+    weights = np.r_[np.zeros(300), np.ones(400)]
+    x = backend(np.r_[noise(300, 5) * 1e12, FIVE + 50].astype("f4"))
+    model = xpca.fit(x, weights=weights, solver=solver)
+    assert_keeps_promise(model, reference(host(x)[300:]))
+
+
+@pytest.mark.parametrize("stored", ["u1", "i2", "i4", "?"])
+def test_integers_are_promoted_before_any_arithmetic(backend, solver, stored):
+    data = np.clip(FIVE * 40 + 128, 0, 255)
+    model = check(backend(data > 128 if stored == "?" else data.astype(stored)), 3, solver=solver)
+    assert host(model.components).dtype == ("f8" if backend.has_float64 else "f4")
+
+
+def test_half_precision_gives_float32(backend, solver):
+    if backend.name.startswith("strict"):
+        pytest.skip("The standard has no float16")
+    model = check(backend((FIVE * 1000).astype("f2")), 3, solver=solver)
+    assert host(model.components).dtype == "f4"
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        np.asfortranarray,
+        lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
+        lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+        lambda x: x.astype(">f8"),
+        lambda x: x.astype(np.longdouble),
+        lambda x: x.view(np.matrix),
+        np.ma.masked_invalid,
+        np.ndarray.tolist,
+        list,
+    ],
+)
+def test_data_as_people_hold_it(solver, hold):
+    model = xpca.fit(hold(FIVE), 3, solver=solver)
+    assert_keeps_promise(model, reference(FIVE))
+    assert type(model.components) is np.ndarray
+    np.testing.assert_allclose(model.transform(hold(FIVE)), model.transform(FIVE), atol=1e-12)
+
+
+def test_pooling_a_strided_array(backend, solver):
+    x = backend(FIVE.reshape(20, 20, 5))[:, 1:, :]
+    model = xpca.fit(x, 3, solver=solver, leading_axes="pool")
+    rows = host(x).reshape(-1, 5)
+    assert_keeps_promise(model, reference(rows))
+    np.testing.assert_allclose(
+        host(model.transform(x)).reshape(-1, 3), host(model.transform(backend(rows))), atol=1e-5
+    )
+
+
+def test_no_call_changes_the_input_or_the_model(backend, solver):
+    data = LARGE[:100, :30].astype("f4") + 5
+    x = backend(data)
+    model = xpca.fit(x, 3, solver=solver, scale=True)
+    before = [host(array).copy() for array in (model.components, model.mean, model.scale)]
+    model.inverse_transform(model.transform(x, whiten=True), whiten=True)
+    np.testing.assert_array_equal(host(x), data)
+    for array, copy in zip((model.components, model.mean, model.scale), before, strict=True):
+        np.testing.assert_array_equal(host(array), copy)
+
+
+def peak_bytes(function):
+    tracemalloc.start()
+    try:
+        return function(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_very_wide_data_forms_no_square_of_its_width():
+    x = (noise(12, 100_000) * 0.7 ** np.arange(12)[:, None]).astype("f4")
+    model, peak = peak_bytes(lambda: xpca.fit(x, 3))
+    assert_keeps_promise(model, reference(x))
+    assert model.report.solver == "gram"
+    assert peak < 10 * x.nbytes
+
+
+def test_very_wide_axes_are_orthonormal(backend):
+    check(backend((noise(12, 100_000) * 0.7 ** np.arange(12)[:, None]).astype("f4")))
+
+
+@pytest.mark.parametrize("solver", ["auto", "svd", "randomized"])
+def test_tall_data_forms_no_square_of_its_height(solver):
+    x = cloud(3000, [3, 2, 1, 0.5, 0.25])
+    assert peak_bytes(lambda: xpca.fit(x, 2, solver=solver))[1] < 30 * x.nbytes
+
+
+@pytest.mark.parametrize("stored", ["f4", "u1"])
+@pytest.mark.parametrize("solver", ["covariance", "randomized"])
+def test_the_input_is_never_copied_whole(stored, solver):
+    x = np.random.default_rng(0).integers(0, 200, (1_500_000, 32), dtype="u1").astype(stored)
+    assert peak_bytes(lambda: xpca.fit(x, 3, solver=solver))[1] < 0.2 * 4 * x.size

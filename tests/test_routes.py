@@ -1,0 +1,72 @@
+"""Which route `auto` takes, and that each change of route keeps the promise."""
+
+import numpy as np
+import pytest
+
+import xpca
+from xpca._options import Options
+from xpca._solvers import Problem
+from xpca._solvers._davidson import davidson
+from xpca._sources import Reading, open_source
+
+from .backends import host
+from .reference import assert_keeps_promise, cloud, noise, reference
+
+TALL = (cloud(16_000, np.arange(1, 161) ** -0.6) + 0.05).astype("f4")
+
+
+def by_davidson(x, k, weights=None, **options):
+    problem = Problem(open_source(x, Reading(weights)), Options(count=k, **options))
+    return davidson(problem, np.inf), problem.passes.spent
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"scale": True}, {"center": False}, {"weights": 1 + np.arange(16_000) % 3}],
+    ids=list("dscw"),
+)
+def test_a_sample_starts_tall_data_but_all_rows_answer(backend, options):
+    spectrum, passes = by_davidson(backend(TALL), 4, **options)
+    expected = reference(TALL, **options)
+    values, vectors = host(spectrum.values)[0, :4], host(spectrum.vectors)
+    np.testing.assert_allclose(values, expected.singular_values[:4] ** 2, rtol=2e-5)
+    residuals = expected.analysed.T @ (expected.analysed @ vectors) - vectors * values
+    assert np.all(np.linalg.norm(residuals, axis=0) < 1e-3 * values)
+    assert passes <= 5
+
+
+@pytest.mark.parametrize("strength", [1.02, 1.5, 30])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_direction_that_the_sample_missed_is_noticed(strength, seed):
+    """Two rows outside the sample hold a component that is orthogonal to all the others."""
+    x = np.c_[TALL, np.zeros(len(TALL), "f4")]
+    x[2] = x[1]
+    x[[1, 2], -1] = np.array([1, -1]) * np.sqrt(strength / 2) * reference(TALL).singular_values[3]
+    assert by_davidson(x, 4, seed=seed)[0] is None
+
+
+def test_very_tall_data_takes_few_passes():
+    x = np.tile(cloud(6000, np.arange(1, 641) ** -0.7).astype("f4"), (20, 1))
+    x = np.random.default_rng(0).permutation(x)
+    model = xpca.fit(x, 4)
+    assert (model.report.solver, model.report.passes) == ("randomized", 4)
+    expected = np.linalg.eigvalsh(np.cov(x.T))[::-1]
+    np.testing.assert_allclose(model.explained_variance, expected[:4], rtol=1e-5)
+    np.testing.assert_allclose(model.noise_variance, expected[4:].mean(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "route"),
+    [((5000, 50), 5, "covariance"), ((100, 5000), 50, "gram"), ((2500, 2000), 3, "randomized")],
+)
+def test_auto_follows_the_shape(shape, k, route):
+    x = ((noise(shape[0], 60) * 0.8 ** np.arange(60)) @ noise(60, shape[1], 1)).astype("f4")
+    assert xpca.fit(x, k).report.solver == route
+
+
+def test_a_slow_iteration_hands_over():
+    x = noise(1500, 1200).astype("f4")
+    model = xpca.fit(x, 5)
+    assert_keeps_promise(model, reference(x))
+    assert model.report.solver == "covariance"
+    assert model.report.passes < xpca.fit(x, 5, solver="randomized").report.passes / 2
