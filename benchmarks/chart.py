@@ -25,7 +25,7 @@ def draw(comparisons: list[Comparison], path: Path) -> None:
         return
     columns = min(5, len(comparisons))
     rows = math.ceil(len(comparisons) / columns)
-    figure = Figure(figsize=(max(7, 2.5 * columns), 2.7 * rows + 1), layout="constrained")
+    figure = Figure(figsize=(max(7, 2.5 * columns), 2.8 * rows + 1), layout="constrained")
     panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
     judged = (r.contender for c in comparisons for r in c.results if r.error is not None)
     libraries = list(dict.fromkeys(name.split(",")[0] for name in judged))
@@ -37,7 +37,8 @@ def draw(comparisons: list[Comparison], path: Path) -> None:
         ax.set_visible(False)
     figure.supxlabel("time (left is faster)", size=11)
     figure.supylabel("worst variance error (lower is better)", size=11)
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=4, frameon=False)
+    across = 4 if columns > 3 else 3
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=across, frameon=False)
     figure.savefig(path, dpi=130)
 
 
@@ -67,8 +68,8 @@ def _panel(ax: Axes, comparison: Comparison, libraries: list[str]) -> None:
     ax.tick_params(axis="y", which="minor", left=False)
     ax.spines[["top", "right"]].set_visible(False)
     label, shape, k = comparison.title.rsplit(" ", 2)
-    ax.set_title(f"{label}\n{shape} {k}", size=10)
+    lines = [label, f"{shape} {k}"]
     ours = comparison.find(XPCA)
     if ours and ours.ratio and comparison.baseline == SKLEARN:
-        words = f"{ours.ratio:.{1 if ours.ratio < 10 else 0}f}× {SKLEARN}"
-        ax.text(0.04, 0.98, words, transform=ax.transAxes, va="top", color=_COLOURS[0], size=9)
+        lines.append(f"{ours.ratio:.{1 if ours.ratio < 10 else 0}f}× {SKLEARN}'s speed")
+    ax.set_title("\n".join(lines), size=10)

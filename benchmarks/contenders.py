@@ -17,6 +17,7 @@ from .workloads import Workload
 XPCA = "xpca"
 XPCA_TORCH = "xpca, torch"
 SKLEARN = "scikit-learn"
+LOWRANK = "torch.pca_lowrank"
 READ_FLOOR = "floor: one read"
 PRODUCT_FLOOR = "floor: x.T @ x"
 

@@ -10,28 +10,28 @@ import torch
 _TILE_CELLS = 2**24
 
 
-def variances(x: Any) -> np.ndarray:
+def variances(x: Any, center: bool = True) -> np.ndarray:
     """All variances of a dense matrix or a stack, from its covariance or Gram matrix."""
     x = torch.as_tensor(x)
     n, d = x.shape[-2:]
     if n >= d:
         tiles = x.split(max(1, _TILE_CELLS // d), dim=-2)
         mean = sum(tile.double().sum(-2, keepdim=True) for tile in tiles) / n
-        centred = (tile.double() - mean for tile in tiles)
+        centred = (tile.double() - center * mean for tile in tiles)
     else:
         columns = (tile.double() for tile in x.split(max(1, _TILE_CELLS // n), dim=-1))
-        centred = ((tile - tile.mean(-2, keepdim=True)).mT for tile in columns)
+        centred = ((tile - center * tile.mean(-2, keepdim=True)).mT for tile in columns)
     square = sum(tile.mT @ tile for tile in centred)
     return host(torch.linalg.eigvalsh(square).flip(-1) / (n - 1))
 
 
-def sparse_variances(x: Any, count: int) -> np.ndarray:
+def sparse_variances(x: Any, count: int, center: bool = True) -> np.ndarray:
     """The largest variances of a SciPy matrix, by ARPACK."""
     from scipy.sparse.linalg import LinearOperator, eigsh
 
     x = x.astype(np.float64)
     n, d = x.shape
-    mean = np.asarray(x.mean(axis=0)).ravel()
+    mean = center * np.asarray(x.mean(axis=0)).ravel()
     scatter = LinearOperator((d, d), lambda v: x.T @ (x @ v) - n * mean * (mean @ v), dtype=float)
     start = np.random.default_rng(0).standard_normal(d)
     values = eigsh(scatter, min(count, d - 1), v0=start, tol=1e-10, return_eigenvectors=False)

@@ -57,33 +57,47 @@ def tuned_sklearn(name: str, workload: Workload, default: Result, settings: Sett
         direct = ("covariance_eigh", "full")
         candidates = [c for c in candidates if c.options["svd_solver"] in direct]
     return _search(
-        name, partial(contenders.sklearn, workload), candidates, workload, default, settings
+        name,
+        partial(contenders.sklearn, workload),
+        candidates,
+        flop_rate(),
+        workload,
+        default,
+        settings,
     )
 
 
-def tuned_lowrank(name: str, workload: Workload, default: Result, settings: Settings) -> Result:
-    candidates = [
-        Candidate(operations, {"q": width, "niter": steps}, "niter")
-        for width, steps, operations in _subspace_iterations(workload)
-    ]
-    return _search(
-        name, partial(contenders.lowrank, workload), candidates, workload, default, settings
-    )
+def tuned_lowrank(
+    name: str,
+    prepare: Callable[..., Entry],
+    workload: Workload,
+    default: Result,
+    settings: Settings,
+) -> Result:
+    plans = _subspace_iterations(workload)
+    candidates = [Candidate(cost, {"q": q, "niter": steps}, "niter") for q, steps, cost in plans]
+    # The default's time says how fast this device does such work.
+    rate = _iteration_operations(workload, workload.count, 2) / (default.seconds or math.inf)
+    return _search(name, prepare, candidates, rate, workload, default, settings)
+
+
+def _iteration_operations(workload: Workload, width: int, steps: int) -> float:
+    n, d = workload.x.shape[-2:]
+    cells = 20 * workload.x.nnz if workload.is_sparse else n * d
+    return (steps + 1.5) * (4 * cells * (width + 16) + 20 * (n + d) * width**2)
 
 
 def _subspace_iterations(workload: Workload) -> list[tuple[int, int, float]]:
     """(width, steps, operations). The error falls as (λ[width] / λ[k − 1])^(2·steps + 1)."""
     k, (n, d) = workload.count, workload.x.shape[-2:]
     spectrum = workload.expected.reshape(-1, workload.expected.shape[-1])[0]
-    cells = 20 * workload.x.nnz if workload.is_sparse else n * d
     plans = []
     for width in {min(width, n, d) for width in (k + 10, 2 * k + 10, 4 * k + 10)} | {min(n, d)}:
         steps = 0
         if width < min(n, d):
             gap = np.clip(spectrum[min(width, len(spectrum) - 1)] / spectrum[k - 1], 1e-9, 0.99)
             steps = math.ceil((math.log(ACCURATE) / math.log(gap) - 1) / 2)
-        step = 4 * cells * (width + 16) + 20 * (n + d) * width**2
-        plans.append((width, steps, (steps + 1.5) * step))
+        plans.append((width, steps, _iteration_operations(workload, width, steps)))
     return plans
 
 
@@ -91,6 +105,7 @@ def _search(
     name: str,
     prepare: Callable[..., Entry],
     candidates: list[Candidate],
+    rate: float,
     workload: Workload,
     default: Result,
     settings: Settings,
@@ -104,8 +119,8 @@ def _search(
 
     for candidate in sorted(candidates, key=lambda candidate: candidate.operations):
         options, steps = candidate.options, candidate.steps
-        guess = candidate.operations / flop_rate()
-        limit = 1.5 * best().seconds if best() else 2 * settings.cap
+        guess = candidate.operations / rate
+        limit = 1.5 * best().seconds if best() else 1.5 * settings.cap
         while options and guess < limit and spent < settings.cap:
             trial = measure(name, partial(prepare, **options), workload.expected, once)
             is_new = all(options != tried for _, tried in trials)

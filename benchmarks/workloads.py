@@ -74,7 +74,7 @@ def _embeddings(settings: Settings, label: str = "GPT-2 embeddings", **extra: An
 
 
 def _streamed(settings: Settings) -> Workload:
-    rows = max(32, int(2048 * settings.size))
+    rows = max(32, int(2048 * settings.size**0.5))
     return _embeddings(settings, "streamed embeddings", batch_rows=rows)
 
 

@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from .. import contenders, search
-from ..contenders import PRODUCT_FLOOR, READ_FLOOR, SKLEARN, XPCA, XPCA_TORCH
+from ..contenders import LOWRANK, PRODUCT_FLOOR, READ_FLOOR, SKLEARN, XPCA, XPCA_TORCH
 from ..measure import Comparison, Result, measure
 from ..settings import Settings
 from ..workloads import WORKLOADS, Workload, load
-
-LOWRANK = "torch.pca_lowrank"
 
 
 def run(settings: Settings) -> Iterator[Comparison]:
@@ -42,7 +40,8 @@ def _results(workload: Workload, settings: Settings) -> Iterator[Result]:
     if peers & {"lowrank", "lowrank-tuned"}:
         yield (default := run_one(LOWRANK, contenders.lowrank))
     if "lowrank-tuned" in peers:
-        yield search.tuned_lowrank(f"{LOWRANK}, tuned", workload, default, settings)
+        prepare = partial(contenders.lowrank, workload)
+        yield search.tuned_lowrank(f"{LOWRANK}, tuned", prepare, workload, default, settings)
     if "floors" in peers:
         yield run_one(READ_FLOOR, contenders.read_floor)
         yield run_one(PRODUCT_FLOOR, contenders.product_floor)

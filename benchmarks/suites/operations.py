@@ -1,0 +1,99 @@
+"""`transform` and `svd`, beside scikit-learn's `transform` and `randomized_svd`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import xpca
+
+from .. import reference
+from ..cache import cached
+from ..contenders import (
+    READ_FLOOR,
+    SKLEARN,
+    XPCA,
+    XPCA_TORCH,
+    as_tensor,
+    describe_route,
+    read_floor,
+)
+from ..measure import Comparison, Entry, measure
+from ..settings import Settings
+from ..workloads import Workload, load
+
+_OPERATIONS = {
+    "transform": ("tall", "medium", "patches", "sparse"),
+    "svd": ("tall", "medium", "patches", "wide", "sparse"),
+}
+
+
+def run(settings: Settings) -> Iterator[Comparison]:
+    for operation, names in _OPERATIONS.items():
+        for name in names:
+            if not settings.wants(f"{operation}-{name}"):
+                continue
+            workload = load(name, settings)
+            build = _transform if operation == "transform" else partial(_svd, name)
+            expected, entries = build(workload)
+            if "sklearn" not in settings.peers:
+                del entries[SKLEARN]
+            if "floors" in settings.peers:
+                entries[READ_FLOOR] = partial(read_floor, workload)
+            results = [measure(*entry, expected, settings) for entry in entries.items()]
+            title = f"{operation}: {workload.title}"
+            yield Comparison(f"{operation}-{name}", title, results, SKLEARN, workload.nbytes)
+
+
+def _transform(workload: Workload) -> tuple[np.ndarray, dict[str, Any]]:
+    """Both project on the same axes. The error is that of the variances of the scores."""
+    model = xpca.fit(workload.x, workload.k)
+
+    def score_variances(scores: Any) -> np.ndarray:
+        return reference.host(scores).var(axis=0, ddof=1)
+
+    def ours(model: xpca.Model, x: Any) -> Entry:
+        return Entry(lambda: model.transform(x), score_variances)
+
+    def on_torch() -> Entry:
+        import torch
+
+        return ours(model.to(torch.zeros(1)), as_tensor(workload))
+
+    def theirs() -> Entry:
+        from sklearn.decomposition import PCA
+
+        peer = PCA(workload.k, random_state=0).fit(workload.x[: 2 * workload.k])
+        peer.components_, peer.mean_ = model.components.copy(), model.mean.copy()
+        return Entry(lambda: peer.transform(workload.x), score_variances)
+
+    entries = {XPCA: partial(ours, model, workload.x), XPCA_TORCH: on_torch, SKLEARN: theirs}
+    return workload.expected, entries
+
+
+def _svd(name: str, workload: Workload) -> tuple[np.ndarray, dict[str, Any]]:
+    """Both return U, S and Vh. The error is that of the squared singular values."""
+    x, k = workload.x, workload.k
+
+    def squares() -> np.ndarray:
+        if workload.is_sparse:
+            return reference.sparse_variances(x, k, center=False) * (x.shape[0] - 1)
+        return reference.variances(x, center=False) * (x.shape[0] - 1)
+
+    def ours(a: Any) -> Entry:
+        return Entry(lambda: xpca.svd(a, k), lambda result: result.S**2, describe_route)
+
+    def theirs() -> Entry:
+        from sklearn.utils.extmath import randomized_svd
+
+        return Entry(lambda: randomized_svd(x, k, random_state=0), lambda usv: usv[1] ** 2)
+
+    entries = {
+        XPCA: partial(ours, x),
+        XPCA_TORCH: partial(ours, as_tensor(workload)),
+        SKLEARN: theirs,
+    }
+    return cached(f"{name}-{x.shape[0]}x{x.shape[1]}-squares-{k}", squares), entries
