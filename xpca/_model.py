@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar
 
 from . import _backend, _storage, _tables
-from ._accuracy import Report
-from ._analysis import scores
+from ._accuracy import AccuracyWarning, Report
+from ._analysis import density, diagnostics, rotation, scores
+from ._analysis.limits import Limits, limits
 from ._backend import Array, Csr, space_of
 from ._blocks import Block
 from ._linalg import nonzero
-from ._options import parse_components
+from ._mapping import map_rows
+from ._options import check_choice, parse_components
 from ._parameters import ARRAY_FIELDS, Parameters, component_names
+from ._rotated import Rotated
 from ._rows import RowMap
 
 T = TypeVar("T")
+_RowFunction = Callable[[Parameters, Block], Array]
 
 
 def _on_device(method: Callable[[Model], T]) -> Callable[[Model], T]:
@@ -152,18 +157,17 @@ class Model:
         function: Callable[[Block], Array],
         outputs: int | None,
         output_names: tuple[str, ...] | None,
+        allows_nan: bool | None = None,
     ) -> Any:
+        return map_rows(self._parameters, x, function, outputs, output_names, allows_nan)
+
+    def _per_row(self, x: Any, function: _RowFunction, name: str, **options: bool) -> Any:
+        return self._map_rows(x, partial(function, self._parameters), None, (name,), **options)
+
+    def _per_cell(self, x: Any, function: _RowFunction, **options: bool) -> Any:
         parameters = self._parameters
-        return RowMap(
-            function,
-            parameters.space,
-            parameters.leading,
-            parameters.n_features,
-            parameters.feature_names,
-            outputs,
-            output_names,
-            parameters.accepts_missing,
-        )(x)
+        width, names = parameters.n_features, parameters.feature_names
+        return self._map_rows(x, partial(function, parameters), width, names, **options)
 
     def transform(self, x: Any, *, whiten: bool = False) -> Any:
         """Scores (..., k) of the rows (..., d).
@@ -190,6 +194,71 @@ class Model:
     def reconstruct(self, x: Any) -> Any:
         """The rows (..., d) as the components approximate them."""
         return self.inverse_transform(self.transform(x))
+
+    def t_squared(self, x: Any) -> Any:
+        """Hotelling's T² (...,) of the rows (..., d): the sum of their squared whitened scores."""
+        return self._per_row(x, diagnostics.t_squared, "t_squared")
+
+    def q_residual(self, x: Any) -> Any:
+        """The squared reconstruction error (...,) of the rows (..., d), after any scaling."""
+        return self._per_row(x, diagnostics.q_residual, "q_residual")
+
+    def t_squared_contributions(self, x: Any) -> Any:
+        """(..., d) each feature's part of `t_squared`. They sum to it, and none is negative."""
+        return self._per_cell(x, diagnostics.t_squared_contributions)
+
+    def q_contributions(self, x: Any) -> Any:
+        """(..., d) each feature's squared residual. They sum to `q_residual`."""
+        return self._per_cell(x, diagnostics.q_contributions)
+
+    def limits(self, alpha: float = 0.01) -> Limits:
+        """The `.t_squared` and `.q_residual` that a fresh Gaussian row exceeds at the rate `alpha`.
+
+        Each has that rate by itself. This needs SciPy.
+
+        >>> import numpy as np, xpca
+        >>> model = xpca.fit(np.random.default_rng(0).normal(size=(500, 4)) * [5, 3, 1, 1], 2)
+        >>> bool(model.q_residual(np.array([0, 0, 9.0, 0])) > model.limits().q_residual)
+        True
+        """
+        with _backend.precise(self._parameters.space):
+            return limits(self._parameters, alpha)
+
+    def log_likelihood(self, x: Any) -> Any:
+        """The log density (...,) of the rows (..., d), in their units, under probabilistic PCA.
+
+        The discarded variance is spread evenly over the other d − k directions. Directions with
+        no variance are left out; `q_residual` shows whether a row strays into them.
+        """
+        allows_nan = self._parameters.accepts_missing
+        return self._per_row(x, density.log_likelihood, "log_likelihood", allows_nan=allows_nan)
+
+    def impute(self, x: Any) -> Any:
+        """A copy of the rows (..., d) with each NaN replaced by its expectation, given its row.
+
+        >>> import numpy as np, xpca
+        >>> model = xpca.fit(np.array([[0.0, 1], [1, 3], [2, 5]]), 1)
+        >>> model.impute(np.array([3, np.nan])).round(6)
+        array([3., 7.])
+        """
+        return self._per_cell(x, density.impute, allows_nan=True)
+
+    def varimax(self, normalize: bool = True) -> Rotated:
+        """The components rotated so that each loads on few features.
+
+        With `normalize` (Kaiser's), every feature counts equally in the choice of the rotation.
+        """
+        check_choice("normalize", normalize, (True, False))
+        parameters = self._parameters.map_arrays(_backend.detach)
+        if parameters.space.is_complex:
+            raise TypeError("varimax needs real loadings, but this model is complex.")
+        with _backend.precise(parameters.space):
+            matrix, converged = rotation.varimax(parameters, normalize)
+            rotated = Rotated._of(parameters, matrix)
+        if not converged:
+            message = "varimax did not settle on a rotation. Truncate to fewer components."
+            warnings.warn(message, AccuracyWarning, stacklevel=2)
+        return rotated
 
     def truncate(self, n_components: int | float) -> Model:
         """A model with fewer components, by count or by fraction of the variance."""

@@ -1,0 +1,199 @@
+"""Control limits for T² and Q that hold for fresh Gaussian rows.
+
+The fitted axes lean towards the rows they were fitted on, so a fresh row has less variance along
+them, and more off them, than the eigenvalues say. Both statistics are weighted sums of χ²
+variables; the weights are corrected for that lean, and the sum is matched to an F distribution
+whose second parameter carries the uncertainty of the fit.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .. import _backend
+from .._accuracy import ROUNDING_FLOOR
+from .._backend import Array, Space
+from .._linalg import nonzero, positive_part, row_sum
+from .._options import check_number
+from .._parameters import Parameters
+from .diagnostics import has_residual, squared_offset
+
+# Stands for the rows of a covariance that is taken as exact.
+_COUNTLESS = 1e9
+ETA, SELF = 1.0, 1.0
+
+
+class Limits(NamedTuple):
+    """What a fresh row exceeds with probability alpha: scalars, or one for each fit of a stack."""
+
+    t_squared: Array
+    q_residual: Array
+
+
+class _Shape(NamedTuple):
+    """The second and third cumulants of a variable over its mean."""
+
+    second: Array
+    third: Array
+
+    def times(self, other: _Shape) -> _Shape:
+        """Those of the product with an independent variable."""
+        (a2, a3), (b2, b3) = self, other
+        return _Shape(a2 + b2 + a2 * b2, a3 + b3 + a3 * b3 + 3 * (a3 * b2 + b3 * a2) + 6 * a2 * b2)
+
+
+def limits(parameters: Parameters, alpha: float) -> Limits:
+    if not 0 < check_number("alpha", alpha) < 1:
+        raise ValueError(f"alpha is a rate of false alarms between 0 and 1, not {alpha}.")
+    parameters = parameters.map_arrays(_backend.detach)
+    space, xp = parameters.space, parameters.space.xp
+    fit = _Fit(parameters)
+    t_squared = fit.t_squared(float(alpha))
+    total = nonzero(space, parameters.total_deviation)
+    share = fit.q_share(float(alpha))
+    if parameters.n_components < parameters.n_features:  # rounding must not raise alarms
+        reach = ROUNDING_FLOOR**2 * xp.clip(t_squared, 1.0, None) / xp.clip(fit.count, 1.0, None)
+        share = xp.maximum(share, space.eps**2 * (reach + squared_offset(parameters, total)))
+    q_residual = space.cast(share, space.real) * parameters.total_deviation**2
+    return Limits(space.cast(t_squared, space.real)[..., 0], q_residual[..., 0])
+
+
+class _Fit:
+    """The spectrum as wide shares of the total variance. Scalars are (..., 1)."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self.parameters = parameters
+        space = self.space = parameters.space
+        xp, wide = space.xp, space.wide_real
+        self.live = space.cast(parameters.is_live(), wide)
+        self.count = row_sum(space, self.live)
+        self.kept = space.cast(parameters.shares(parameters.deviations), wide)
+        discarded = space.cast(parameters.shares(parameters.discarded), wide)
+        self.discarded = discarded * space.cast(has_residual(parameters), wide)
+        self.multiplicities = space.cast(parameters.multiplicities, wide)
+        self.left = row_sum(space, self.discarded * self.multiplicities)
+        self.features = row_sum(space, space.cast(parameters.feature_deviations > 0, wide))
+        samples, divisor = _samples_and_divisor(parameters)
+        rows = samples - float(parameters.is_centred)
+        self.spare = rows - self.count  # independent rows that the components did not use up
+        self._check_rows(samples)
+        # From variances over n − ddof to unbiased ones, plus the error of the mean.
+        self.inflation = divisor / rows * (1 + float(parameters.is_centred) / samples)
+        self.rows, self.spare = rows, xp.clip(self.spare, 0.0, None)
+        self._blur = ETA / xp.sqrt(xp.maximum(rows, self.features))
+        self.retained, self.lost = self._lean()
+
+    def _check_rows(self, samples: Array) -> None:
+        xp = self.space.xp
+        if xp.any((self.spare < 1) & (self.count < self.features) | (self.spare <= -1)):
+            raise ValueError(
+                f"Limits need more rows than components: {float(xp.min(samples)):g} rows leave "
+                f"nothing from which to judge fresh ones against {int(xp.max(self.count))} "
+                "components. Use model.truncate(k) with fewer, or fit more rows."
+            )
+
+    def _lean(self) -> tuple[Array, Array]:
+        """(..., k) variances of fresh rows along each axis, and those that each axis loses.
+
+        Ledoit and Péché's formula gives them as λ/|g|², where g sums the pull of the other
+        eigenvalues. Both are relative to components far above the rest, for which the exact
+        results are known, so that most of the error of smoothing g cancels.
+        """
+        space, xp, live = self.space, self.space.xp, self.live
+        real, imaginary = self._pull(self.kept, live)
+        real = 1 + real - 0.5 / self.rows
+        imaginary = imaginary - SELF * live / self._blur / self.rows  # an eigenvalue's pull on itself
+        more_real, more_imaginary = self._pull(self.discarded, self.multiplicities)
+        before = nonzero(space, real**2 + imaginary**2)
+        excess = more_real * (2 * real + more_real) + more_imaginary * (2 * imaginary + more_imaginary)
+        after = nonzero(space, before + excess)
+        retained = live / after * self.count / nonzero(space, row_sum(space, live / before))
+        far = row_sum(space, live * 2 * real / before**2) * self.left / self.rows
+        return retained, positive_part(space, live * self.kept * excess / before / after / nonzero(space, far))
+
+    def _pull(self, values: Array, counts: Array) -> tuple[Array, Array]:
+        """The real and imaginary parts of Σⱼ λⱼ/(λ − λⱼ − iηλⱼ)/n, at each kept λ."""
+        space, xp, others = self.space, self.space.xp, values[..., None, :]
+        gaps, blurs = self.kept[..., None] - others, others * self._blur[..., None]
+        lengths = nonzero(space, xp.hypot(gaps, blurs))
+        sizes = counts[..., None, :] * others / lengths / self.rows[..., None]
+        return xp.sum(sizes * (gaps / lengths), axis=-1), xp.sum(sizes * (blurs / lengths), axis=-1)
+
+    def t_squared(self, alpha: float) -> Array:
+        """With nothing discarded, this is Hotelling's exact limit."""
+        space = self.space
+        total = row_sum(space, self.retained)
+        terms = nonzero(space, total**2 / nonzero(space, row_sum(space, self.retained**2)))
+        quantile = _f_quantile(space, alpha, terms, self.spare + 1)
+        return self.inflation * self.rows / (self.spare + 1) * total * quantile
+
+    def q_share(self, alpha: float) -> Array:
+        """Q is the noise off the true axes, times a factor for what leaks past the fitted ones."""
+        space, xp = self.space, self.space.xp
+        spare = xp.clip(self.spare, 2.0, None)
+        noise = self._noise_shape(spare)
+        lost = row_sum(space, self.lost)
+        leak = xp.sqrt(1 + lost * self.count / spare * (2 + self.count / spare)) - 1
+        leak_mean = leak * spare / (spare - 1)
+        share, weights = leak_mean / (1 + leak_mean), self.lost / nonzero(space, lost)
+        leaking = _Shape(2 * row_sum(space, weights**2), 8 * row_sum(space, weights**3))
+        many = xp.clip(spare, 8.0, None)  # an inverse χ², since the kept variances are estimates
+        leaking = leaking.times(_Shape(2 / (many - 3), 16 / (many - 3) / (many - 5)))
+        shape = noise.times(_Shape(leaking.second * share**2, leaking.third * share**3))
+        # Pearson's match of three cumulants to a shifted χ².
+        terms = 8 * shape.second * (shape.second / shape.third) ** 2
+        spread = xp.clip(xp.sqrt(shape.second * terms / 2), None, 1.0)
+        terms = 2 * spread**2 / shape.second
+        certainty = xp.clip(self.spare, 1.0, None) * terms * shape.second / noise.second
+        quantile = 1 + spread * (_f_quantile(space, alpha, terms, certainty) - 1)
+        mean = self.left * (1 + leak) * (1 + leak_mean) * self.inflation * self._scale_error()
+        return mean * quantile
+
+    def _noise_shape(self, spare: Array) -> _Shape:
+        """From unbiased estimates of tr Σ² and tr Σ³: sample eigenvalues are spread too widely."""
+        space, xp = self.space, self.space.xp
+        shares, step = self.discarded / nonzero(space, self.left), 1 / xp.clip(spare, 3.0, None)
+        squares = row_sum(space, shares**2 * self.multiplicities)
+        cubes = row_sum(space, shares**3 * self.multiplicities)
+        second = (squares - step) / ((1 - step) * (1 + 2 * step))
+        third = (cubes - 3 * squares * step + 2 * step**2) / (
+            (1 - step) * (1 - 2 * step) * (1 + 2 * step) * (1 + 4 * step)
+        )
+        # Both were taken over a power of the sample trace, which is too large on average.
+        second = xp.maximum(second, 1 / xp.clip(self.features - self.count, 1.0, None))
+        third = third / xp.clip(1 - 6 * second * step, 0.1, None)
+        second = xp.clip(second / (1 - 2 * second * step), None, 1.0)
+        return _Shape(2 * second, 8 * xp.minimum(xp.maximum(third, second**2), second**1.5))
+
+    def _scale_error(self) -> Array | float:
+        """A fitted row's residual enlarges the deviation it is divided by; a fresh one's not."""
+        parameters, space = self.parameters, self.space
+        if not parameters.is_scaled:
+            return 1.0
+        loadings = space.abs2(parameters.components * parameters.deviations[..., None])
+        own = positive_part(space, parameters.feature_deviations**2 - space.xp.sum(loadings, axis=-2))
+        own = space.xp.clip(space.cast(own, space.wide_real), None, 1.0)
+        typical = row_sum(space, own**2) / nonzero(space, row_sum(space, own))
+        return 1 + 2 * typical / space.xp.clip(self.rows - 2, 1.0, None)
+
+
+def _samples_and_divisor(parameters: Parameters) -> tuple[Array, Array]:
+    space, xp = parameters.space, parameters.space.xp
+    ones = space.ones((*parameters.leading, 1), space.wide_real)
+    if parameters.dof is None or parameters.n_samples is None:
+        return ones * _COUNTLESS, ones * _COUNTLESS
+    divisor, samples = space.cast(parameters.dof, ones.dtype), ones * float(parameters.n_samples)
+    if parameters.leading:  # whose fits may differ in weight, which only the divisor records
+        samples = xp.where(xp.abs(samples - divisor - 0.5) <= 0.5, samples, divisor + 1)
+    return samples, divisor
+
+
+def _f_quantile(space: Space, alpha: float, first: Array, second: Array) -> Array:
+    """What an F variable exceeds with probability alpha; a complex term counts as two real ones."""
+    special = _backend.require("scipy.special", "stats")
+    a, b = (
+        _backend.to_numpy(dof).astype(float).clip(max=_COUNTLESS) / (1 if space.is_complex else 2)
+        for dof in (first, second)
+    )
+    quantile = special.betainccinv(a, b, alpha) * b / (special.betaincinv(b, a, alpha) * a)
+    return space.asarray(quantile, space.wide_real)

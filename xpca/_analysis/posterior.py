@@ -1,0 +1,95 @@
+"""What the observed cells of each row say about its factors z, where x = z·W + noise.
+
+Every row has its own k×k system. Rows lie on the last axis of those, so that all are solved at
+once by long vector operations.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from .._backend import Array, Space
+from .._linalg import nonzero, row_sum
+
+# Up to this order, sweeping all systems together beats a LAPACK call for each.
+_MOST_SWEPT = 16
+_MOST_TABLE_BYTES = 2**27
+
+
+@dataclass(frozen=True)
+class Posterior:
+    means: Array  # (..., r, k)
+    spreads: Array  # (..., k, k, r): the covariances, over `FactorModel.spread_unit`
+    log_determinants: Array  # (..., r, 1) of W·Wᴴ + σ²·I over the observed cells
+
+
+def split_missing(space: Space, rows: Array) -> tuple[Array, Array]:
+    """The rows with zeros for NaN, and ones where they were observed."""
+    is_missing = space.xp.isnan(rows)
+    return space.xp.where(is_missing, 0, rows), space.cast(~is_missing, rows.dtype)
+
+
+class FactorModel:
+    """Wide `factors` W (..., k, d) and `noise` variance σ² (..., 1, 1), of moderate size."""
+
+    def __init__(self, space: Space, factors: Array, noise: Array) -> None:
+        self.space, self.factors, self.noise = space, factors, noise
+        xp, (*leading, k, d) = space.xp, factors.shape
+        self._sizes = nonzero(space, xp.sqrt(row_sum(space, space.abs2(factors)) + noise))
+        self._units = factors / self._sizes
+        # The floor keeps a row with fewer cells than factors solvable when there is no noise.
+        ridge = xp.clip(noise / self._sizes**2, 2 * k * space.wide_eps, None)
+        self._ridge = (space.eye(k, space.wide) * ridge)[..., None]
+        self.spread_unit = noise / self._sizes / self._sizes.mT
+        self._table = None
+        if 8 * k * math.prod(factors.shape) <= _MOST_TABLE_BYTES:
+            pairs = self._units[..., :, None, :] * space.conj(self._units)[..., None, :, :]
+            self._table = xp.reshape(pairs, (*leading, k * k, d))
+
+    @property
+    def tile_rows(self) -> int:
+        *leading, k, d = self.factors.shape
+        row_bytes = 8 * math.prod(leading) * (k * d if self._table is None else max(k * k, d))
+        rows = self.space.machine.elementwise_bytes // row_bytes
+        return max(1, rows, min(256, _MOST_TABLE_BYTES // row_bytes))
+
+    def posterior(self, rows: Array, seen: Array) -> Posterior:
+        """For centred rows (..., r, d), as `split_missing` gives them."""
+        space, xp = self.space, self.space.xp
+        spreads, log_determinants = _invert(space, self._systems(seen) + self._ridge)
+        sides = space.conj(self._units) @ rows.mT
+        means = xp.sum(sides[..., :, None, :] * spreads, axis=-3) / self._sizes
+        log_sizes = 2 * xp.sum(xp.log(self._sizes), axis=-2, keepdims=True)
+        return Posterior(means.mT, spreads, log_determinants[..., None] + log_sizes)
+
+    def _systems(self, seen: Array) -> Array:
+        space, xp, units = self.space, self.space.xp, self._units
+        if self._table is None:
+            masked = units[..., None, :, :] * seen[..., :, None, :]
+            return xp.moveaxis(masked @ space.adjoint(units)[..., None, :, :], -3, -1)
+        flat, k = self._table @ seen.mT, units.shape[-2]
+        return xp.reshape(flat, (*flat.shape[:-2], k, k, flat.shape[-1]))
+
+    def misfit(self, posterior: Posterior, squares: Array, cells: Array) -> Array:
+        """log det Σ + xᴴΣ⁻¹x on the observed cells, given their number and squared residual."""
+        space, k = self.space, self.factors.shape[-2]
+        distances = squares / self.noise + row_sum(space, space.abs2(posterior.means))
+        return posterior.log_determinants + (cells - k) * space.xp.log(self.noise) + distances
+
+
+def _invert(space: Space, systems: Array) -> tuple[Array, Array]:
+    """Inverses and log determinants of positive matrices (..., k, k, r) with entries up to 1."""
+    xp, order = space.xp, systems.shape[-2]
+    if order > _MOST_SWEPT:
+        matrices = xp.moveaxis(systems, -1, -3)
+        return xp.moveaxis(xp.linalg.inv(matrices), -3, -1), xp.linalg.slogdet(matrices)[1]
+    # The sweep operator as one rank-one update a step, which leaves 2·I − A⁻¹.
+    identity, total = space.eye(order, systems.dtype), 0.0
+    for index in range(order):
+        pivots = xp.abs(systems[..., index, index, :])
+        column = systems[..., :, index, :] - identity[:, index, None]
+        row = space.conj(column) / pivots[..., None, :]
+        systems = systems - column[..., :, None, :] * row[..., None, :, :]
+        total = total + xp.log(pivots)
+    return 2 * identity[..., None] - systems, total
