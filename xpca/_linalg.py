@@ -127,8 +127,8 @@ def orthonormalize(
     raise np.linalg.LinAlgError('Could not orthonormalise the axes; try solver="svd".')
 
 
-def leading_phases(space: Space, rows: Array) -> Array:
-    """(..., k, 1) unit factors that make the largest entry of each row positive.
+def leading_entries(space: Space, rows: Array) -> Array:
+    """(..., k, 1) indices of each row's largest entry.
 
     Near-ties go to the first index, so that rounding cannot flip an axis.
     """
@@ -136,9 +136,13 @@ def leading_phases(space: Space, rows: Array) -> Array:
     sizes = xp.abs(rows)
     tie = 1e-3 if space.eps > 1e-10 else 1e-5
     is_large = sizes >= xp.max(sizes, axis=-1, keepdims=True) * (1 - tie)
-    first = xp.argmax(space.cast(is_large, xp.int8), axis=-1, keepdims=True)
-    leading = xp.take_along_axis(rows, first, axis=-1)
-    return space.conj(leading) / xp.abs(leading)
+    return xp.argmax(space.cast(is_large, xp.int8), axis=-1, keepdims=True)
+
+
+def leading_phases(space: Space, rows: Array) -> Array:
+    """(..., k, 1) unit factors that make the leading entry of each row positive."""
+    leading = space.xp.take_along_axis(rows, leading_entries(space, rows), axis=-1)
+    return space.conj(leading) / space.xp.abs(leading)
 
 
 def signed_rows(space: Space, vectors: Array) -> Array:

@@ -117,7 +117,7 @@ def fit_covariance(
         parameters = Parameters(
             components=signed_rows(space, vectors),
             deviations=spreads,
-            mean=_open_mean(mean, space, tuple(spreads.shape)),
+            mean=_open_mean(mean, space, tuple(spreads.shape), names),
             scale=ones,
             feature_deviations=deviations(diagonal(space, matrix)),
             total_deviation=deviations(row_sum(space, values)),
@@ -140,10 +140,14 @@ def fit_covariance(
         return Model(parameters.truncate(count or parameters.n_slots))
 
 
-def _open_mean(mean: Any, space: Space, shape: tuple[int, ...]) -> Array:
+def _open_mean(
+    mean: Any, space: Space, shape: tuple[int, ...], names: tuple[str, ...] | None
+) -> Array:
     xp = space.xp
     if mean is None:
         return space.zeros(shape, space.dtype)
+    if names is not None and hasattr(mean, "iloc"):  # a pandas Series is matched by name
+        mean = open_frame(mean.to_frame().T, names=names, subject="mean").slice(0, 1).dense()[0]
     mean = _backend.transfer(_backend.detach(_backend.plain_array(mean)), space)
     if tuple(mean.shape) not in (shape, shape[-1:]):
         raise ValueError(f"mean has shape {tuple(mean.shape)}, but c calls for {shape}.")

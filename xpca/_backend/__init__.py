@@ -12,6 +12,7 @@ from ._kernels import (
     upper_products,
 )
 from ._libraries import (
+    contiguous,
     detach,
     flatten_rows,
     freeze,
@@ -24,6 +25,7 @@ from ._libraries import (
     needs_gradient,
     plain_array,
     require,
+    to_floats,
     to_numpy,
     transfer,
 )
@@ -38,6 +40,7 @@ __all__ = [
     "Space",
     "column_squares",
     "column_sums",
+    "contiguous",
     "detach",
     "eigh",
     "flatten_rows",
@@ -58,6 +61,7 @@ __all__ = [
     "require",
     "space_of",
     "svd",
+    "to_floats",
     "to_numpy",
     "transfer",
     "upper_products",

@@ -54,7 +54,7 @@ def is_array(x: object) -> bool:
 
 def is_frame(x: object) -> bool:
     """A table with named columns."""
-    return hasattr(x, "columns") and not is_array(x)
+    return hasattr(type(x), "columns") and not is_array(x)
 
 
 def is_stored(x: object) -> bool:
@@ -148,3 +148,18 @@ def flatten_rows(x: Array) -> Array:
         if any(axes[i - 1][1] != n * step for i, (n, step) in enumerate(axes) if i):
             return _PooledRows(x)
     return space_of(x).xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def to_floats(vector: Array) -> list[float]:
+    """A few numbers that steer an iteration, in one read of the device."""
+    return to_numpy(vector).tolist()
+
+
+def contiguous(x: Array) -> Array:
+    """`x` in row-major order, and not a view that keeps a larger array alive."""
+    if isinstance(x, np.ndarray):
+        return x if x.flags.c_contiguous and x.flags.owndata else x.copy()
+    if compat.is_torch_array(x):
+        return x.clone(memory_format=sys.modules["torch"].contiguous_format).resolve_conj()
+    xp = space_of(x).xp
+    return xp.reshape(xp.astype(xp.reshape(x, (-1,)), x.dtype, copy=True), x.shape)

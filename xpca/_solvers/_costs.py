@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from .._accuracy import default_tolerance
 from .._backend import Space
 from .._sources import Source
+from ._forecast import typical_steps
 from ._goal import PROBES, SPARE_VECTORS
 from ._problem import Problem
 
@@ -44,19 +46,19 @@ def expected_count(problem: Problem) -> int:
     return max(1, int(limit * options.fraction**8 / 16))
 
 
-def expected_steps(count: int, width: int) -> float:
-    """Of block Lanczos, on a spectrum that falls as real ones do."""
-    return 5.5 + 2.2 * count / width
+def _typical_steps(problem: Problem, width: int) -> float:
+    tol = problem.options.tol or default_tolerance(problem.source.space)
+    return typical_steps(expected_count(problem), width, tol)
 
 
 def block_width(problem: Problem) -> int:
     """Narrow blocks need the least arithmetic, wide ones the fewest passes."""
     source, count = problem.source, expected_count(problem)
     widths = sorted(
-        {16, 32, 48, 64, 96, 128, *(16 * -(-count // (16 * part)) for part in (1, 2, 4, 8))}
+        {8, 16, 32, 48, 64, 96, 128, *(16 * -(-count // (16 * part)) for part in (1, 2, 4, 8))}
     )
-    width = min(widths, key=lambda w: expected_steps(count, w) * pass_seconds(problem, w))
-    if problem.passes.left < expected_steps(count, width):
+    width = min(widths, key=lambda w: _typical_steps(problem, w) * pass_seconds(problem, w))
+    if problem.passes.left < _typical_steps(problem, width):
         width = max(width, count + SPARE_VECTORS)
     return min(width, source.n_features)
 
@@ -84,7 +86,7 @@ def _step_seconds(space: Space, dimension: int, width: int, basis: int) -> float
 
 def iteration_seconds(problem: Problem) -> float:
     source, width = problem.source, block_width(problem)
-    steps = expected_steps(expected_count(problem), width)
+    steps = _typical_steps(problem, width)
     return first_pass_seconds(source) + steps * pass_seconds(problem, width)
 
 
@@ -132,6 +134,11 @@ class MatrixIteration:
     seconds: float
 
 
+def matrix_tolerance(space: Space) -> float:
+    """Products with a formed matrix are cheap, so its axes are made nearly exact."""
+    return 1e-5 if space.eps > 1e-10 else 1e-10
+
+
 def plan_matrix_iteration(
     space: Space, shape: tuple[int, ...], count: int | None
 ) -> MatrixIteration | None:
@@ -140,7 +147,7 @@ def plan_matrix_iteration(
     if count is None or len(shape) > 2 or order < 8 * count + 128:
         return None
     width = 32 if machine.is_accelerator else 8 if count <= 32 else 16 if count <= 128 else 32
-    steps = 1.4 * expected_steps(count, width)
+    steps = typical_steps(count, width, matrix_tolerance(space))
     product = 4 * order**2 * (width + 16) / machine.flops
     step = (
         product

@@ -22,6 +22,7 @@ from .._linalg import (
     positive_part,
     row_sum,
 )
+from ._forecast import steps_left
 from ._goal import PROBES, SPARE_VECTORS, Goal, Spectrum, describe_rest
 
 _MOST_STEPS = 2000
@@ -145,7 +146,9 @@ def lanczos(
         known = krylov.basis.shape[-1]
         is_complete = known == dimension
         is_last = is_complete or steps >= most_steps
-        if not is_last and (known < (goal.count or 0) + width or steps % stride):
+        may_finish = known >= (goal.count or 0) + width and steps % stride == 0
+        may_give_up = budget < math.inf and steps > 1 and (may_finish or steps <= 3)
+        if not (is_last or may_finish or may_give_up):
             krylov.step(None)
             continue
         values, rotation = falling_eigh(space, krylov.projected)
@@ -168,22 +171,29 @@ def lanczos(
                 )
             converged = not may_hide
         if converged or is_last:
-            rest, typical = describe_rest(space, values, trace, krylov.squares_beyond(), goal.limit)
+            total, typical = describe_rest(
+                space, values, trace, krylov.squares_beyond(), goal.limit
+            )
             spectrum = Spectrum(
                 values * krylov.size,
                 krylov.basis @ rotation[..., : min(known, count + SPARE_VECTORS)],
                 count,
                 converged,
-                (rest * krylov.size, typical * krylov.size),
+                (total * krylov.size, typical * krylov.size),
                 goal.relative_residuals(residuals, values),
             )
             return Outcome(spectrum, bool(xp.all(noise <= allowance(space, values[..., :count]))))
-        if budget < math.inf:
-            left = _steps_left(space, values, trace, goal, wanted, width, shortfall, dimension)
-            if left > budget or steps > 2 * budget:
+        if may_give_up:
+            rest = describe_rest(space, values, trace, krylov.squares_beyond(), goal.limit)
+            if (
+                steps > 2 * budget
+                or steps_left(goal, values, rest, width, steps, shortfall) > budget
+            ):
                 return None
         keep = count + max(count // 2, 3 * width)
-        must_restart = keep + max(count * 3, 12 * width) <= known <= dimension - width
+        must_restart = (
+            wanted is not None and keep + max(count * 3, 12 * width) <= known <= dimension - width
+        )
         krylov.step((values[..., :keep], rotation[..., :keep]) if must_restart else None)
     raise AssertionError("the last step returns")
 
@@ -204,26 +214,3 @@ def _inspect_clusters(
     if not xp.any(may_hide):
         return False, False
     return True, bool(xp.any(may_hide & (first - last <= 2 * error) | may_hide & (blur <= error)))
-
-
-def _steps_left(
-    space: Space,
-    values: Array,
-    trace: Array,
-    goal: Goal,
-    count: int | None,
-    width: int,
-    shortfall: float,
-    dimension: int,
-) -> float:
-    """A forecast, from Chebyshev's rate for the gap behind the last wanted value."""
-    xp, known = space.xp, values.shape[-1]
-    if count is None:  # the missing variance lies in eigenvalues below the middle one found
-        assert goal.fraction is not None
-        missing = goal.fraction * trace - row_sum(space, values)
-        middle = values[..., known // 2 : known // 2 + 1]
-        return 3 * min(dimension, float(xp.max(missing / nonzero(space, middle))) + known) / width
-    behind = min(count + width, known) - 1
-    ratio = float(xp.max(values[..., behind] / nonzero(space, values[..., count - 1])))
-    rate = math.acosh(2 / min(max(ratio, 1e-9), 1 - 1e-6) - 1)
-    return math.log(max(shortfall, 2.0)) / rate

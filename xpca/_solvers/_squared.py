@@ -101,8 +101,7 @@ def _iterate(problem: Problem, goal: Goal, matrix: Array) -> Spectrum | None:
     plan = _costs.plan_matrix_iteration(space, matrix.shape, goal.count)
     if plan is None:
         return None
-    # Products with the matrix are cheap, so the axes are made as good as a direct solver's.
-    tight = replace(goal, tol=min(goal.tol, 1e-5 if space.eps > 1e-10 else 1e-10))
+    tight = replace(goal, tol=min(goal.tol, _costs.matrix_tolerance(space)))
     operator = MatrixOperator(space, matrix)
     outcome = lanczos(operator, tight, plan.width, problem.rng, math.inf, plan.budget, stride=2)
     return outcome.spectrum if outcome is not None and outcome.spectrum.converged else None

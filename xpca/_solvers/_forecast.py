@@ -1,0 +1,73 @@
+"""How many steps block Lanczos will take: a guess beforehand, and a better one as it runs.
+
+The constants are fitted to runs on power-law and white-noise spectra, for k from 5 to 150 and
+widths from 8 to 64. They decide only which route is taken, never whether an answer is accepted.
+"""
+
+from __future__ import annotations
+
+import math
+
+from .. import _backend
+from .._backend import Array
+from .._linalg import nonzero, row_sum
+from ._goal import Goal
+
+
+def typical_steps(count: float, width: int, tol: float) -> float:
+    """On eigenvalues that fall as 1/i, as those of much real data do."""
+    return 2 + 3 * max(0.3, math.log10(tol) / -3) + 2.4 * count / width
+
+
+def steps_left(
+    goal: Goal, values: Array, rest: tuple[Array, Array], width: int, steps: int, shortfall: float
+) -> float:
+    """From the Ritz `values` and the `rest` as shares of the trace, and how many times too large
+    the worst residual is. For a stack, its slowest fit decides."""
+    space, xp, known = goal.space, goal.space.xp, values.shape[-1]
+    # The top quarter of the Ritz values is already near the truth.
+    settled = max(2, min(known // 4, goal.count or known))
+    if known < 2 * settled:
+        return 0.0
+
+    def at(position: int) -> Array:
+        return values[..., min(position, known) - 1 : min(position, known)]
+
+    # The upper edge of a Marchenko-Pastur bulk with the mean and variance of the rest.
+    total, typical = rest
+    mean = nonzero(space, total / max(1, goal.limit - known))
+    edge = mean * (1 + xp.sqrt(xp.abs(typical / mean - 1))) ** 2
+    last = goal.count or known // 2
+    ratios = [
+        at(settled) / nonzero(space, at(settled // 2)),
+        edge / nonzero(space, at(settled)),
+        at(last + width) / nonzero(space, at(last)),
+        at(settled),
+        1 - row_sum(space, values[..., :settled]),
+    ]
+    worst = xp.max(xp.reshape(xp.concat(ratios, axis=-1), (-1, len(ratios))), axis=0)
+    fall, bulk, behind, level, beyond = _backend.to_floats(worst)
+
+    slope = min(4.0, max(0.1, math.log(max(fall, 1e-9)) / math.log((settled // 2) / settled)))
+    count = goal.count or _count_to_reach(goal, settled, level, beyond, slope)
+    forecast = typical_steps(count, width, goal.tol) * slope**-0.25
+    if bulk > 1:  # the wanted values lie among noise, with hardly a gap between them
+        forecast = typical_steps(count, width, goal.tol) * 2 + 8
+    if known < last + width:
+        return forecast - steps
+    rate = math.acosh(2 / min(max(behind, 1e-9), 1 - 1e-6) - 1)  # Chebyshev's
+    return max(forecast - steps, math.log(max(shortfall, 2.0)) / rate)
+
+
+def _count_to_reach(goal: Goal, known: int, level: float, beyond: float, slope: float) -> int:
+    """The components that a fraction takes, if values fall on from `level` by a power law."""
+    assert goal.fraction is not None
+    missing, count = goal.fraction - (1 - beyond), known
+    while missing > 0 and count < goal.limit:
+        step = max(1, count // 8)
+        # The law may not fall so fast that the remaining values could not hold the rest.
+        value = max(
+            level * (count / known) ** -slope, (missing + 1 - goal.fraction) / (goal.limit - count)
+        )
+        missing, count = missing - step * value, count + step
+    return count
