@@ -1,0 +1,45 @@
+"""A pytest plugin that runs scikit-learn's own PCA tests on `xpca.sklearn.PCA`.
+
+test_sklearn_suite.py loads it in a process of its own.
+"""
+
+import pytest
+import sklearn.decomposition
+from threadpoolctl import threadpool_limits
+
+from xpca.sklearn import PCA
+
+# (test, text in its case's id): (what it must fail with, why). Every other case must pass.
+_NOT_RAISED = pytest.fail.Exception
+EXPECTED_FAILURES = {
+    ("test_pca_svd_solver_auto", ""): (AttributeError, "private: reads _fit_svd_solver"),
+    ("test_pca_validation", "[auto-3-"): (AssertionError, "wording: too many components"),
+    ("test_pca_validation", "[arpack-0-"): (_NOT_RAISED, "limit: any solver takes 0 components"),
+    ("test_pca_validation", "[randomized-0-"): (
+        _NOT_RAISED,
+        "limit: any solver takes 0 components",
+    ),
+    ("test_pca_validation", "[arpack-2-"): (_NOT_RAISED, "limit: arpack finds all components"),
+    ("test_n_components_none", "-arpack-"): (AssertionError, "limit: arpack finds all components"),
+    ("test_sparse_pca_solver_error", ""): (_NOT_RAISED, "limit: any solver takes sparse data"),
+    ("test_n_components_mle_error", ""): (_NOT_RAISED, "limit: any solver takes mle"),
+    ("test_fit_mle_too_few_samples", ""): (_NOT_RAISED, "limit: mle takes wide data"),
+    ("test_array_api_error_and_warnings_on_unsupported_params", ""): (
+        _NOT_RAISED,
+        "limit: any solver takes any array library",
+    ),
+    ("test_pca_score", ""): (AssertionError, "fault: expects whiten to lower the score"),
+}
+
+
+def pytest_configure():
+    sklearn.decomposition.PCA = PCA  # before the test module imports the name
+
+
+def pytest_collection_modifyitems(items):
+    threadpool_limits(1)  # scikit-learn's conftest takes every core
+    for item in items:
+        assert item.module.PCA is PCA
+        for (test, text), (error, reason) in EXPECTED_FAILURES.items():
+            if item.originalname == test and text in item.name:
+                item.add_marker(pytest.mark.xfail(reason=reason, raises=error, strict=True))
