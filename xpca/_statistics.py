@@ -31,7 +31,7 @@ class Statistics:
     mean: Array
     mean_rest: Array  # digits of the mean that `mean` has no room for
     squares: Array
-    matrix: Array | None
+    matrix: Array  # None in the diagonal form
     rounding: Array  # entry (i, j) of the scatter is off by about √(roundingᵢ·roundingⱼ)
     unit: Array | None  # powers of two, where squares would overflow or underflow
 

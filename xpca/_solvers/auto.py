@@ -21,11 +21,11 @@ _ALWAYS_SMALL = 128
 
 def solve(problem: Problem) -> tuple[str, Spectrum]:
     """The answer, and the name of the solver that gave it."""
-    name = problem.options.solver
-    if name != "auto":
-        if (obstacle := _obstacle(problem, name)) is not None:
-            raise ValueError(f'solver="{name}" {obstacle}')
-        return name, _SOLVERS[name](problem)
+    asked = problem.options.solver
+    if asked != "auto":
+        if (obstacle := _obstacle(problem, asked)) is not None:
+            raise ValueError(f'solver="{asked}" {obstacle}')
+        return asked, _SOLVERS[asked](problem)
     source = problem.source
     is_narrow = source.n_features <= min(_ALWAYS_SMALL, source.n_rows or math.inf)
     if is_narrow and problem.passes.left > 1 and source.stored_share is None:
