@@ -240,7 +240,6 @@ def test_a_missing_column_is_named(make):
         xpca.fit(make(columns())).transform(make(columns(X, "abxdy")))
 
 
-@pytest.mark.filterwarnings("ignore:Determining the column names")
 def test_a_lazy_frame_is_refused():
     with pytest.raises(TypeError, match=r"lazy frame\. Collect"):
         xpca.fit(pl.LazyFrame(columns()))
@@ -349,3 +348,13 @@ def test_a_large_frame_is_sliced_and_not_copied(layout):
     model = xpca.fit(frame, 2)
     assert_keeps_promise(model, reference(x))
     np.testing.assert_allclose(cells(model.transform(frame)), model.transform(x), atol=1e-12)
+
+
+@pytest.mark.parametrize("fitted_on", ["frame", "array"])
+def test_diagnostics_keep_the_index_and_the_labels(fitted_on):
+    frame = pd.DataFrame(X, index=range(100, 160), columns=range(10, 15))
+    model = xpca.fit(frame if fitted_on == "frame" else X, 2)
+    expected = pd.Series(model.t_squared(X), frame.index, name="t_squared")
+    pd.testing.assert_series_equal(model.t_squared(frame), expected)
+    expected = pd.DataFrame(model.q_contributions(X), frame.index, frame.columns)
+    pd.testing.assert_frame_equal(model.q_contributions(frame), expected)

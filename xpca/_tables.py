@@ -169,7 +169,7 @@ def summary(parameters: Parameters) -> Summary:
         variances = deviations**2
     cumulative = np.minimum(np.cumsum(shares, axis=-1), 1)
     note = None if parameters.is_scaled else _scaling_note(parameters, feature_shares)
-    return Summary(*map(_backend.freeze, (deviations, variances, shares, cumulative)), note=note)
+    return Summary(deviations, variances, shares, cumulative, note)
 
 
 def _floats(x: _backend.Array) -> NDArray[np.float64]:
