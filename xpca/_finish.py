@@ -30,30 +30,31 @@ def _finish(problem: Problem, solver: str, spectrum: Spectrum) -> Parameters:
     def flat(row: Array, dtype: object = space.real) -> Array:
         return xp.astype(row[..., 0, :], dtype)
 
-    def deviations(squares: Array) -> Array:
-        result = xp.sqrt(squares / data.dof)
-        return flat(result if data.size is None else result * data.size)
-
-    total = row_sum(space, values)
-    discarded = values[..., count:]
-    multiplicities = xp.ones_like(discarded)
+    total, known = row_sum(space, values), values.shape[-1]
+    squares = [values, total, data.diagonal]
+    multiplicities = space.ones((*total.shape[:-2], known - count), space.real)
     if spectrum.rest is not None:
         rest, typical = spectrum.rest
-        total = total + rest
-        discarded = xp.concat([discarded, typical], axis=-1)
-        multiplicities = xp.concat([multiplicities, rest / nonzero(space, typical)], axis=-1)
+        squares, known = [values, typical, total + rest, data.diagonal], known + 1
+        multiplicities = xp.concat([multiplicities, flat(rest / nonzero(space, typical))], axis=-1)
+    # One array for all, as each operation has a fixed cost that rivals a small fit.
+    deviations = xp.sqrt(xp.concat(squares, axis=-1) / data.dof)
+    deviations = flat(deviations if data.size is None else deviations * data.size)
+    feature_deviations = deviations[..., known + 1 :]
     n_samples = data.statistics.n_samples
     residuals = None if spectrum.residuals is None else flat(spectrum.residuals)
     return Parameters(
         components=signed_rows(space, spectrum.vectors[..., :count]),
-        deviations=deviations(values[..., :count]),
+        deviations=deviations[..., :count],
         mean=flat(data.mean, space.dtype),
-        scale=flat(xp.ones_like(data.diagonal) if data.scale is None else data.scale),
-        feature_deviations=deviations(data.diagonal),
-        total_deviation=deviations(total),
-        discarded=deviations(discarded),
-        multiplicities=flat(multiplicities),
-        dof=flat(xp.zeros_like(total) + data.dof),
+        scale=space.ones(feature_deviations.shape, space.real)
+        if data.scale is None
+        else flat(data.scale),
+        feature_deviations=feature_deviations,
+        total_deviation=deviations[..., known : known + 1],
+        discarded=deviations[..., count:known],
+        multiplicities=multiplicities,
+        dof=flat(space.zeros(total.shape, total.dtype) + data.dof),
         n_samples=n_samples,
         n_slots=min(data.dimension, max(data.rows, math.floor(n_samples))),
         is_centred=data.is_centred,

@@ -14,7 +14,7 @@ _MOST_ROUNDS = 12
 
 
 def positive_part(space: Space, x: Array) -> Array:
-    return x * space.cast(x > 0, x.dtype) + 0.0
+    return (x + space.xp.abs(x)) * 0.5
 
 
 def nonzero(space: Space, divisor: Array) -> Array:
@@ -57,7 +57,7 @@ def falling_eigh(space: Space, hermitian: Array) -> tuple[Array, Array]:
     xp = space.xp
     values, vectors = _backend.eigh(space, -hermitian)
     # LAPACK can fail by returning NaN.
-    if not xp.all(xp.isfinite(row_sum(space, vectors)[..., 0] + values)):
+    if not xp.all(xp.isfinite(vectors * values[..., None, :])):
         raise np.linalg.LinAlgError('The eigensolver failed on this data; try solver="svd".')
     return 0.0 - values[..., None, :], vectors
 
@@ -142,7 +142,9 @@ def leading_entries(space: Space, rows: Array) -> Array:
 def leading_phases(space: Space, rows: Array) -> Array:
     """(..., k, 1) unit factors that make the leading entry of each row positive."""
     leading = space.xp.take_along_axis(rows, leading_entries(space, rows), axis=-1)
-    return space.conj(leading) / space.xp.abs(leading)
+    return (
+        space.conj(leading) / space.xp.abs(leading) if space.is_complex else space.xp.sign(leading)
+    )
 
 
 def signed_rows(space: Space, vectors: Array) -> Array:

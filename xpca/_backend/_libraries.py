@@ -37,6 +37,8 @@ def is_dask(x: object) -> bool:
 
 
 def is_sparse(x: Any) -> bool:
+    if isinstance(x, np.ndarray):
+        return False
     if compat.is_torch_array(x):
         return str(x.layout) != "torch.strided"
     for module in ("scipy.sparse", "cupyx.scipy.sparse"):

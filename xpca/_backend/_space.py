@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import array_api_compat as compat
 import numpy as np
 
+from . import _numpy
 from ._machine import ACCELERATOR, CPU, Machine
 
 Array: TypeAlias = Any
@@ -101,7 +102,7 @@ _spaces: dict[Any, Space] = {}
 
 def space_of(x: Array) -> Space:
     """The space in which the dense array `x` is analysed."""
-    if compat.is_torch_array(x) or isinstance(x, np.ndarray):
+    if isinstance(x, np.ndarray) or compat.is_torch_array(x):
         key = (x.dtype, x.device)
         if key not in _spaces:
             _spaces[key] = _describe(x)
@@ -110,8 +111,7 @@ def space_of(x: Array) -> Space:
 
 
 def _describe(x: Array) -> Space:
-    # NumPy follows the standard by itself, and the wrappers cost more than a small fit.
-    xp: Any = np if isinstance(x, np.ndarray) else compat.array_namespace(x)
+    xp: Any = _numpy.namespace if isinstance(x, np.ndarray) else compat.array_namespace(x)
     library = xp.__name__.removeprefix("array_api_compat.").split(".")[0]
     device = compat.device(x)
     has_float64 = _has_float64(xp, library, device)

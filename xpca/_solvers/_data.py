@@ -65,17 +65,12 @@ class Data:
         """Falling eigenvalues, with zeros where too few rows or varying columns force them."""
         space, xp, known = self.space, self.space.xp, values.shape[-1]
         values = positive_part(space, values)
-        if known <= min(self.rows - self.is_centred, self._varying_columns):
+        if known <= self.rows - self.is_centred and xp.all(self.diagonal > 0):
             return values
-        varying = xp.count_nonzero(self.diagonal, axis=-1, keepdims=True)
+        varying = xp.count_nonzero(self.diagonal, axis=-1)[..., None]
         index = space.arange(known)
         is_possible = (index < varying) & (index < self.rows - self.is_centred)
         return values * space.cast(is_possible, values.dtype)
-
-    @cached_property
-    def _varying_columns(self) -> int:
-        xp = self.space.xp
-        return self.dimension if xp.all(self.diagonal > 0) else 0
 
     def scatter(self) -> tuple[Array, Array]:
         """XᴴX and the size of its rounding errors, after a pass in that form."""

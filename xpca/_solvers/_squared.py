@@ -18,6 +18,8 @@ from ._refine import Measurable, refine
 
 # The variance left over is found by subtraction only if it is this many roundings of the total.
 LEAST_LEFTOVER = 2000
+# How many roundings an entry may be off when its terms repeat, so that their errors add up.
+_SHARED_ERRORS = 32
 
 
 class Squarable(Measurable, Protocol):
@@ -46,7 +48,10 @@ def solve_squared(
     data = read(wide)
     space, goal = data.space, problem.goal(problem.data)
     matrix, rounding = data.scatter()
-    spectrum = decompose(problem, data, goal, matrix, rounding)
+    spectrum = decompose(problem, data, goal, matrix)
+    if _is_plainly_resolved(data, spectrum, rounding):
+        return spectrum
+    spectrum = replace(spectrum, converged=is_resolved(data, spectrum, rounding))
     passes_left = problem.passes.left - reserved_passes
     if passes_left < 1 or (spectrum.converged and _has_leftover(data, spectrum, rounding, goal)):
         return spectrum
@@ -59,40 +64,42 @@ def solve_squared(
     return refine(data, basis, goal, problem.rng, passes_left)
 
 
-def decompose(
-    problem: Problem,
-    data: Measurable,
-    goal: Goal,
-    matrix: Array,
-    rounding: Array,
-    margin: float = 1,
-) -> Spectrum:
-    """Converged if the matrix resolves the wanted values, with `margin` to spare."""
-    space, xp = data.space, data.space.xp
+def decompose(problem: Problem, data: Measurable, goal: Goal, matrix: Array) -> Spectrum:
+    """The eigenpairs of the matrix as it is, rounding and all."""
     spectrum = _iterate(problem, goal, matrix)
-    if spectrum is None:
-        values, vectors = falling_eigh(space, matrix)
-        values, rest = data.trim(values), None
-        count = goal.count_for(values, data.trace) or goal.limit
-    else:
-        values, vectors, rest = data.trim(spectrum.values), spectrum.vectors, spectrum.rest
-        count = spectrum.count
-    wanted = values[..., :count]
+    if spectrum is not None:
+        return replace(spectrum, values=data.trim(spectrum.values), residuals=None)
+    values, vectors = falling_eigh(data.space, matrix)
+    values = data.trim(values)
+    return Spectrum(values, vectors, goal.count_for(values, data.trace) or goal.limit)
+
+
+def _is_plainly_resolved(data: Measurable, spectrum: Spectrum, rounding: Array) -> bool:
+    """A quick bound that settles most fits: even the first value left out is far above noise."""
+    space, values = data.space, spectrum.values
+    after = min(spectrum.count, values.shape[-1] - 1)
+    noise = row_sum(space, rounding) + data.trace * space.wide_eps
+    return bool(
+        space.xp.all(
+            values[..., after : after + 1] > noise * ((_SHARED_ERRORS + 1) / _relative_error(space))
+        )
+    )
+
+
+def is_resolved(data: Measurable, spectrum: Spectrum, rounding: Array) -> bool:
+    """Whether the rounding in the matrix leaves the wanted values within the promise."""
+    space, xp, wanted = data.space, data.space.xp, spectrum.values[..., : spectrum.count]
     # Independent errors in the entries move an eigenvalue by ‖Ev‖; errors that share a sign, as
     # with repeated values, by vᴴEv.
-    along = rounding @ space.abs2(vectors[..., :count])
-    noise = (
-        32 * along
-        + xp.sqrt(along) * xp.sqrt(row_sum(space, rounding))
-        + 4 * space.wide_eps * wanted[..., :1]
-    )
-    relative = min(RELATIVE_ERROR, default_tolerance(space))
-    is_resolved = margin * noise <= allowance(space, wanted, relative)
-    converged = bool(xp.all(is_resolved))
-    if not converged:  # values that must be zero are exact
-        is_forced = data.trim(xp.ones_like(wanted)) == 0
-        converged = bool(xp.all(is_resolved | is_forced))
-    return Spectrum(values, vectors, count, converged, rest)
+    along = rounding @ space.abs2(spectrum.vectors[..., : spectrum.count])
+    noise = _SHARED_ERRORS * along + xp.sqrt(along) * xp.sqrt(row_sum(space, rounding))
+    noise = noise + 4 * space.wide_eps * wanted[..., :1]
+    must_be_zero = data.trim(xp.ones_like(wanted)) == 0
+    return bool(xp.all((noise <= allowance(space, wanted, _relative_error(space))) | must_be_zero))
+
+
+def _relative_error(space: Space) -> float:
+    return min(RELATIVE_ERROR, default_tolerance(space))
 
 
 def _iterate(problem: Problem, goal: Goal, matrix: Array) -> Spectrum | None:
@@ -115,7 +122,5 @@ def _has_leftover(data: Measurable, spectrum: Spectrum, rounding: Array, goal: G
     leftover = data.trace - row_sum(space, spectrum.values[..., :count])
     noise = row_sum(space, rounding) + space.wide_eps * data.trace
     is_clear = (leftover >= LEAST_LEFTOVER * noise) | (noise <= space.eps**2 * data.trace)
-    if space.xp.all(is_clear):
-        return True
     ones = space.ones((*leftover.shape[:-1], count + 1), leftover.dtype)
     return bool(space.xp.all(is_clear | (data.trim(ones)[..., count:] == 0)))

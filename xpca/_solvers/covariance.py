@@ -7,7 +7,7 @@ from . import _costs
 from ._data import Data
 from ._goal import Spectrum
 from ._problem import Problem
-from ._squared import decompose, solve_squared
+from ._squared import decompose, is_resolved, solve_squared
 
 
 def solve(problem: Problem) -> Spectrum:
@@ -25,4 +25,6 @@ def is_head_resolved(problem: Problem) -> bool:
     if statistics is None or statistics.rows <= (options.count or problem.source.n_features):
         return False
     data = Data(problem.passes, statistics, options)
-    return decompose(problem, data, problem.goal(data), *data.scatter(), margin=4).converged
+    matrix, rounding = data.scatter()
+    # With a margin, as later rows may differ.
+    return is_resolved(data, decompose(problem, data, problem.goal(data), matrix), 4 * rounding)

@@ -1,0 +1,37 @@
+"""NumPy's namespace, with the functions that a fit calls most stripped of their dispatch.
+
+NumPy follows the standard by itself. On small data, Python-level wrappers around it, NumPy's own
+included, take longer than the arithmetic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+
+def _reduction(function: np.ufunc) -> Callable[..., Any]:
+    def reduce(x: Any, *, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
+        return function.reduce(x, axis, dtype, None, keepdims)
+
+    return reduce
+
+
+def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
+    return x.astype(dtype, copy=copy)
+
+
+namespace = ModuleType("numpy")
+vars(namespace).update(
+    vars(np),
+    sum=_reduction(np.add),
+    max=_reduction(np.maximum),
+    min=_reduction(np.minimum),
+    all=_reduction(np.logical_and),
+    any=_reduction(np.logical_or),
+    argmax=np.ndarray.argmax,
+    astype=_astype,
+)
