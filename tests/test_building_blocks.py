@@ -205,3 +205,14 @@ def test_a_repeated_dominant_value_follows_the_start():
 def test_no_dominant_eigenvalue(backend, dtype, matrix):
     with pytest.raises(ValueError, match="no dominant eigenvalue"):
         xpca.power_iteration(backend(np.array(matrix, dtype)))
+
+
+def test_power_iteration_with_a_tiny_gap():
+    value, vector = xpca.power_iteration(np.diag([0.99999, 1]).astype("f4"))
+    np.testing.assert_allclose([value, *vector], [1, 0, 1], atol=1e-6)
+
+
+def test_power_iteration_on_a_badly_scaled_matrix():
+    symmetric, sizes = noise(6, 6) + noise(6, 6).T, 10.0 ** (4 * np.arange(6))
+    value, _ = xpca.power_iteration(symmetric * sizes / sizes[:, None])
+    np.testing.assert_allclose(value, max(np.linalg.eigvalsh(symmetric), key=abs))

@@ -265,3 +265,10 @@ def test_tall_data_forms_no_square_of_its_height(solver):
 def test_the_input_is_never_copied_whole(stored, solver):
     x = np.random.default_rng(0).integers(0, 200, (1_500_000, 32), dtype="u1").astype(stored)
     assert peak_bytes(lambda: xpca.fit(x, 3, solver=solver))[1] < 0.2 * 4 * x.size
+
+
+@pytest.mark.parametrize("center", [True, False])
+def test_one_hot_sparse_rows(center):
+    sparse = pytest.importorskip("scipy.sparse")
+    levels = np.minimum(np.random.default_rng(0).zipf(1.7, 130_000) - 1, 39)
+    check(sparse.csr_array(np.eye(40, dtype="f4")[levels]), 3, solver="randomized", center=center)

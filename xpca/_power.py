@@ -73,14 +73,16 @@ def _settled_power(space: Space, matrix: Array, probe: Array) -> Array:
     xp = space.xp
     floor = 8 * space.wide_eps * xp.linalg.matrix_norm(matrix) * matrix.shape[-1] ** 0.5
     # Beyond this many squarings, rounding alone would pick between eigenvalues of equal size.
-    squarings = int(-np.log2(space.eps * 16 * matrix.shape[-1] ** 0.5)) + 1
+    squarings = int(-np.log2(space.wide_eps * 16 * matrix.shape[-1] ** 0.5)) + 1
     power, was_settled = matrix, False
     for _ in range(squarings):
         largest = xp.max(xp.abs(power))
         if largest == 0:
             raise ValueError("a has no dominant eigenvalue: all its eigenvalues are zero.")
         power = power / largest
-        is_settled = bool(_rayleigh(space, matrix, power @ probe)[2] <= floor)
+        value, _, residual = _rayleigh(space, matrix, power @ probe)
+        # In a badly scaled matrix the eigenvalue lies far below the norm, and so below `floor`.
+        is_settled = bool((residual <= floor) & (residual <= space.wide_eps**0.5 * xp.abs(value)))
         if is_settled and was_settled:
             return power
         power, was_settled = power @ power, is_settled

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 # Above this share of stored values, a dense product of a tile beats a sparse one.
 _DENSE_PRODUCT_SHARE = 0.02
+# A sparse product is one running sum, which drifts in float32 when it has more terms than this.
+_LONGEST_NARROW_SUM = 4096
 
 
 class SparseBlock(Block):
@@ -47,7 +49,8 @@ class SparseBlock(Block):
     def product_rows(self, size: int, width: int) -> int:
         # Every tile costs a (d, width) result, so it must hold enough values to be worth one.
         values = max(size // (2 * self.space.itemsize), 32 * self.shape[1])
-        return max(1, int(values / max(self.stored_per_row, width)))
+        rows = max(1, int(values / max(self.stored_per_row, width)))
+        return _LONGEST_NARROW_SUM if 1 < rows / _LONGEST_NARROW_SUM < 4 else rows
 
     def slice(self, start: int, stop: int) -> SparseBlock:
         weights = None if self.weights is None else self.weights[start:stop, :]
@@ -136,7 +139,8 @@ class SparseBlock(Block):
         wide dtype absorbs what cancels when its shift is subtracted from a product.
         """
         space, xp = self.space, self.space.xp
-        if shift is not None and space.can_widen:
+        has_long_sums = max(self.n_rows, self.stored_per_row) > _LONGEST_NARROW_SUM
+        if space.can_widen and (shift is not None or has_long_sums):
             dtype = xp.result_type(dtype, space.wide)
         matrix = self._as(dtype)
         values, owed = matrix.values, None
