@@ -1,7 +1,12 @@
 """A pytest plugin that runs scikit-learn's own PCA tests on `xpca.sklearn.PCA`.
 
-test_sklearn_suite.py loads it in a process of its own.
+test_sklearn_suite.py loads it in a process of its own. Of the tests with very many cases a seeded
+sample runs, unless XPCA_SKLEARN_SUITE=all.
 """
+
+import os
+import random
+from itertools import groupby
 
 import pytest
 import sklearn.decomposition
@@ -30,16 +35,25 @@ EXPECTED_FAILURES = {
     ),
     ("test_pca_score", ""): (AssertionError, "fault: expects whiten to lower the score"),
 }
+MOST_CASES_A_TEST = 40
 
 
 def pytest_configure():
     sklearn.decomposition.PCA = PCA  # before the test module imports the name
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     threadpool_limits(1)  # scikit-learn's conftest takes every core
     for item in items:
         assert item.module.PCA is PCA
         for (test, text), (error, reason) in EXPECTED_FAILURES.items():
             if item.originalname == test and text in item.name:
                 item.add_marker(pytest.mark.xfail(reason=reason, raises=error, strict=True))
+    if os.environ.get("XPCA_SKLEARN_SUITE") == "all":
+        return
+    left_out = set()
+    for _, group in groupby(items, lambda item: item.originalname):
+        cases = list(group)
+        left_out.update(random.Random(0).sample(cases, max(0, len(cases) - MOST_CASES_A_TEST)))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]

@@ -91,6 +91,8 @@ def test_refused_batch_loses_nothing():
     assert_keeps_promise(pca.partial_fit(X[50:]).model_, reference(X))
     with pytest.raises(ValueError, match="at most 5 components"):
         PCA(6).partial_fit(X)
+    with pytest.raises(ValueError, match="partial_fit does not keep"):
+        PCA("parallel").partial_fit(X)
 
 
 def test_fit_starts_afresh():

@@ -173,6 +173,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             AccuracyWarning: After a `fit` that discarded variance, which cannot be recovered.
         """
         self._validate_params()
+        if self.n_components == "parallel":
+            raise ValueError(
+                'n_components="parallel" shuffles the rows, which partial_fit does not keep. '
+                'Use "mle" or "gavish-donoho", or call fit.'
+            )
         rows = arguments.open_rows(X, self, least_rows=0)
         before = self.__dict__.get("_batches")
         is_first = before is None and "model_" not in self.__dict__
