@@ -8,6 +8,7 @@ from typing import Any
 
 from . import _backend
 from ._accuracy import AccuracyWarning, Report
+from ._analysis.missing import check_ppca, fit_ppca
 from ._analysis.rules import check_rule, count_by_rule
 from ._finish import fit_source
 from ._model import Model
@@ -48,12 +49,13 @@ def fit(
         ddof: Variances are divided by n − ddof.
         solver: "auto", "covariance", "gram", "svd" or "randomized".
         tol: The relative residual at which iteration stops; by default 1e-3 in float32 and 1e-6
-            in float64.
+            in float64. For "ppca", the relative change of the model: 1e-5 and 1e-6.
         max_passes: A cap on passes over the data.
         seed: Seeds the random start of an iteration. No global generator is touched.
         leading_axes: For more than two axes: "pool" if all leading ones are rows, or "batch" for
             one fit of each matrix.
-        missing: For NaN cells: "raise", "drop" their rows, or fit around them by "ppca".
+        missing: For NaN cells: "raise", "drop" their rows, or fit around them by "ppca",
+            which needs a count and gives maximum-likelihood variances (over n, whatever `ddof`).
         group: A torch.distributed process group; `x` is then this rank's rows.
         progress: Whether to show a bar; by default, on long work in a terminal or notebook.
 
@@ -66,13 +68,26 @@ def fit(
     >>> xpca.fit(x).explained_variance.round(6)
     array([4. , 1.5])
     """
-    count, fraction, rule = parse_components(n_components)
-    options = Options(count, fraction, rule, center, scale, ddof, solver, tol, max_passes, seed)
-    check_choice("leading_axes", leading_axes, (None, "pool", "batch"))
-    check_choice("missing", missing, ("raise", "drop", "ppca"))
-    check_choice("progress", progress, (None, True, False))
+    try:
+        count, fraction, rule = parse_components(n_components)
+        options = Options(count, fraction, rule, center, scale, ddof, solver, tol, max_passes, seed)
+        check_choice("leading_axes", leading_axes, (None, "pool", "batch"))
+        check_choice("missing", missing, ("raise", "drop", "ppca"))
+        check_choice("progress", progress, (None, True, False))
+        if missing == "ppca":
+            check_ppca(options, leading_axes, group)
+    except (TypeError, ValueError) as error:
+        if group is not None:  # the other ranks would wait for this one
+            from ._sources.torch_distributed import raise_on_all_ranks
+
+            raise_on_all_ranks(group, error)
+        raise
     reading = Reading(weights, leading_axes, missing == "drop", progress)
-    if group is None:
+    if missing == "ppca":
+        source = open_input(x, reading)
+        with _backend.precise(source.space):
+            parameters = fit_ppca(source, options)
+    elif group is None:
         parameters = fit_parameters(x, open_input(x, reading), options)
     else:
         from ._sources.torch_distributed import solve_on_all_ranks

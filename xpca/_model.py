@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, TypeVar
 
@@ -46,6 +47,9 @@ class Model:
     _parameters: Parameters
 
     def __init__(self, parameters: Parameters) -> None:
+        # One layout, so that a model rounds alike before and after it is saved or moved.
+        with _backend.precise(parameters.space):
+            parameters = replace(parameters, components=_backend.contiguous(parameters.components))
         for name in ARRAY_FIELDS:
             _backend.freeze(getattr(parameters, name))
         object.__setattr__(self, "_parameters", parameters)
@@ -193,7 +197,7 @@ class Model:
 
     def reconstruct(self, x: Any) -> Any:
         """The rows (..., d) as the components approximate them."""
-        return self.inverse_transform(self.transform(x))
+        return self._per_cell(x, scores.reconstruct)
 
     def t_squared(self, x: Any) -> Any:
         """Hotelling's T² (...,) of the rows (..., d): the sum of their squared whitened scores."""

@@ -17,10 +17,10 @@ from .._linalg import nonzero, positive_part, row_sum
 from .._options import check_number
 from .._parameters import Parameters
 from .diagnostics import has_residual, squared_offset
+from .left_out import left_out_means
 
 # Stands for the rows of a covariance that is taken as exact.
 _COUNTLESS = 1e9
-ETA, SELF = 1.0, 1.0
 
 
 class Limits(NamedTuple):
@@ -80,8 +80,8 @@ class _Fit:
         # From variances over n − ddof to unbiased ones, plus the error of the mean.
         self.inflation = divisor / rows * (1 + float(parameters.is_centred) / samples)
         self.rows, self.spare = rows, xp.clip(self.spare, 0.0, None)
-        self._blur = ETA / xp.sqrt(xp.maximum(rows, self.features))
-        self.retained, self.lost = self._lean()
+        self.excess = self._lean()
+        self.t_ratio, self.q_ratio = self._left_out()
 
     def _check_rows(self, samples: Array) -> None:
         xp = self.space.xp
@@ -92,50 +92,53 @@ class _Fit:
                 "components. Use model.truncate(k) with fewer, or fit more rows."
             )
 
-    def _lean(self) -> tuple[Array, Array]:
-        """(..., k) variances of fresh rows along each axis, and those that each axis loses.
+    def _lean(self) -> Array:
+        """(..., k): how far each kept variance exceeds that of fresh rows on its axis, as a share.
 
-        Ledoit and Péché's formula gives them as λ/|g|², where g sums the pull of the other
-        eigenvalues. Both are relative to components far above the rest, for which the exact
-        results are known, so that most of the error of smoothing g cancels.
+        Ledoit and Péché's formula, smoothed. It only says how unevenly the components count.
         """
-        space, xp, live = self.space, self.space.xp, self.live
-        real, imaginary = self._pull(self.kept, live)
-        real = 1 + real - 0.5 / self.rows
-        imaginary = imaginary - SELF * live / self._blur / self.rows  # an eigenvalue's pull on itself
-        more_real, more_imaginary = self._pull(self.discarded, self.multiplicities)
-        before = nonzero(space, real**2 + imaginary**2)
-        excess = more_real * (2 * real + more_real) + more_imaginary * (2 * imaginary + more_imaginary)
-        after = nonzero(space, before + excess)
-        retained = live / after * self.count / nonzero(space, row_sum(space, live / before))
-        far = row_sum(space, live * 2 * real / before**2) * self.left / self.rows
-        return retained, positive_part(space, live * self.kept * excess / before / after / nonzero(space, far))
+        space, xp = self.space, self.space.xp
+        others = self.discarded[..., None, :]
+        gaps = positive_part(space, self.kept[..., None] - others)
+        blur = others / xp.sqrt(xp.maximum(self.rows, self.features))[..., None]
+        lengths = nonzero(space, xp.hypot(gaps, blur))
+        pull = self.multiplicities[..., None, :] * others / lengths / lengths
+        spare = xp.clip(self.spare, 1.0, None)
+        real, imaginary = (xp.sum(pull * part, axis=-1) / spare for part in (gaps, blur))
+        return real * (2 + real) + imaginary**2
 
-    def _pull(self, values: Array, counts: Array) -> tuple[Array, Array]:
-        """The real and imaginary parts of Σⱼ λⱼ/(λ − λⱼ − iηλⱼ)/n, at each kept λ."""
-        space, xp, others = self.space, self.space.xp, values[..., None, :]
-        gaps, blurs = self.kept[..., None] - others, others * self._blur[..., None]
-        lengths = nonzero(space, xp.hypot(gaps, blurs))
-        sizes = counts[..., None, :] * others / lengths / self.rows[..., None]
-        return xp.sum(sizes * (gaps / lengths), axis=-1), xp.sum(sizes * (blurs / lengths), axis=-1)
+    def _left_out(self) -> tuple[Array, Array]:
+        """A fresh row's T² over that for fixed axes, and its Q over that of a fitted row."""
+        space, xp, has_rest = self.space, self.space.xp, self.left > 0
+        ones = xp.ones_like(self.left)
+        if not xp.any(has_rest):
+            return ones, ones
+        t_squared, q_residual = left_out_means(
+            space, self.kept * self.live, self.discarded, self.multiplicities, self.rows
+        )
+        ratio = t_squared * self.spare / self.rows / nonzero(space, self.count)
+        return xp.where(has_rest, ratio, ones), xp.where(has_rest, q_residual, ones)
 
     def t_squared(self, alpha: float) -> Array:
         """With nothing discarded, this is Hotelling's exact limit."""
-        space = self.space
-        total = row_sum(space, self.retained)
-        terms = nonzero(space, total**2 / nonzero(space, row_sum(space, self.retained**2)))
-        quantile = _f_quantile(space, alpha, terms, self.spare + 1)
-        return self.inflation * self.rows / (self.spare + 1) * total * quantile
+        space, weights = self.space, self.live / (1 + self.excess)
+        terms = row_sum(space, weights) ** 2 / nonzero(space, row_sum(space, weights**2))
+        quantile = _f_quantile(space, alpha, nonzero(space, terms), self.spare + 1)
+        mean = self.count * self.t_ratio * self.rows / (self.spare + 1)
+        return self.inflation * mean * quantile
 
     def q_share(self, alpha: float) -> Array:
         """Q is the noise off the true axes, times a factor for what leaks past the fitted ones."""
         space, xp = self.space, self.space.xp
         spare = xp.clip(self.spare, 2.0, None)
         noise = self._noise_shape(spare)
-        lost = row_sum(space, self.lost)
-        leak = xp.sqrt(1 + lost * self.count / spare * (2 + self.count / spare)) - 1
+        weights = self.live * self.kept * self.excess / (1 + self.excess)
+        leak = xp.sqrt(xp.clip(self.q_ratio, 1.0, None)) - 1
         leak_mean = leak * spare / (spare - 1)
-        share, weights = leak_mean / (1 + leak_mean), self.lost / nonzero(space, lost)
+        share, weights = (
+            leak_mean / (1 + leak_mean),
+            weights / nonzero(space, row_sum(space, weights)),
+        )
         leaking = _Shape(2 * row_sum(space, weights**2), 8 * row_sum(space, weights**3))
         many = xp.clip(spare, 8.0, None)  # an inverse χ², since the kept variances are estimates
         leaking = leaking.times(_Shape(2 / (many - 3), 16 / (many - 3) / (many - 5)))
@@ -171,7 +174,9 @@ class _Fit:
         if not parameters.is_scaled:
             return 1.0
         loadings = space.abs2(parameters.components * parameters.deviations[..., None])
-        own = positive_part(space, parameters.feature_deviations**2 - space.xp.sum(loadings, axis=-2))
+        own = positive_part(
+            space, parameters.feature_deviations**2 - space.xp.sum(loadings, axis=-2)
+        )
         own = space.xp.clip(space.cast(own, space.wide_real), None, 1.0)
         typical = row_sum(space, own**2) / nonzero(space, row_sum(space, own))
         return 1 + 2 * typical / space.xp.clip(self.rows - 2, 1.0, None)

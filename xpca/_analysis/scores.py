@@ -59,3 +59,8 @@ def restore(parameters: Parameters, block: Block, whiten: bool = False) -> Array
     """Rows in the original units, from a block of scores."""
     whole = block.slice(0, block.n_rows).shifted(None, None, block.space.dtype)
     return whole.times(restoration(parameters, whiten)) + parameters.mean[..., None, :]
+
+
+def reconstruct(parameters: Parameters, block: Block) -> Array:
+    matrix = block.space.cast(restoration(parameters, False), block.space.dtype)
+    return scores(parameters, block) @ matrix + parameters.mean[..., None, :]

@@ -1,0 +1,70 @@
+"""The E step of probabilistic PCA: sums over rows of what their factors are expected to be."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+from .. import _backend
+from .._backend import Array
+from .._blocks import Block
+from .._linalg import row_sum
+from .._sums import Terms, add_up
+from .incomplete import Columns
+from .posterior import FactorModel, split_missing
+
+
+class Expectation(NamedTuple):
+    """Weighted sums. A column's are over the rows that have it; z̃ is z, then 1 if centred."""
+
+    products: Array  # (d, k + 1, k + 1) of z̃ᵀz̃
+    spreads: Array  # (d, k, k) of the covariance of z
+    gradients: Array  # (d, k + 1) of the residual times z̃
+    factor_sums: Array  # (1, k) of z
+    factor_products: Array  # (k, k) of zᵀz and its covariance
+    scatter: Array  # (d, d) of the residuals, on and above the diagonal, if asked for
+    squares: Array  # of the residuals; this and the rest are scalars
+    misfit: Array  # −2 log likelihood, up to a constant
+    cells: Array
+    weight: Array
+
+
+def expect(
+    columns: Columns, model: FactorModel, mean: Array, wants_scatter: bool, block: Block
+) -> Terms:
+    """The fields of an `Expectation`, for one block."""
+    of_tile = partial(
+        _expect_tile, columns, model, columns.shift + mean * columns.unit, wants_scatter
+    )
+    return add_up(model.space, map(of_tile, block.tiles(model.tile_rows)))
+
+
+def _expect_tile(
+    columns: Columns, model: FactorModel, mean: Array, wants_scatter: bool, tile: Block
+) -> Terms:
+    space, xp, (count, width) = model.space, model.space.xp, model.factors.shape
+    values = space.cast(tile.dense(), space.wide)
+    rows, seen = split_missing(space, (values - mean) * columns.gain)
+    posterior = model.posterior(rows, seen)
+    residuals = (rows - posterior.means @ model.factors) * seen
+    squares, cells = row_sum(space, residuals * residuals), row_sum(space, seen)
+    weights, weighted = tile.weighted(space.cast(cells > 0, space.wide)), tile.weighted(seen)
+    # Rows lie on the last axis, so that every sum over them is one large product.
+    means = posterior.means.mT
+    extended = xp.concat([means, xp.ones_like(cells).mT * float(columns.is_centred)])
+    pairs = xp.reshape(extended[:, None, :] * extended[None, :, :], ((count + 1) ** 2, -1))
+    spreads = xp.reshape(posterior.spreads, (count**2, -1))
+    all_spreads = xp.reshape(spreads @ weights, (count, count)) * model.spread_unit
+    measured = residuals if wants_scatter else residuals[:, :1]
+    return Expectation(
+        products=xp.reshape((pairs @ weighted).mT, (width, count + 1, count + 1)),
+        spreads=xp.reshape((spreads @ weighted).mT, (width, count, count)) * model.spread_unit,
+        gradients=((extended * weights.mT) @ residuals).mT,
+        factor_sums=(means @ weights).mT,
+        factor_products=(means * weights.mT) @ means.mT + all_spreads,
+        scatter=_backend.upper_products(space, tile.root_weighted(measured)),
+        squares=xp.sum(squares * weights),
+        misfit=xp.sum(model.misfit(posterior, squares, cells) * weights),
+        cells=xp.sum(cells * weights),
+        weight=xp.sum(weights),
+    )
