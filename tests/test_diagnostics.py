@@ -127,7 +127,7 @@ def test_singular_data_has_a_density_on_its_span(scale, k, dtype):
     values, vectors = np.linalg.eigh(np.cov(x.T.astype(float)))
     inside = (x - x.mean(0, dtype=float)) @ vectors[:, 2:]
     model = xpca.fit(x, k, scale=scale)
-    expected = stats.multivariate_normal(cov=values[2:]).logpdf(inside)
+    expected = stats.multivariate_normal(cov=np.diag(values[2:])).logpdf(inside)
     assert_allclose(model.log_likelihood(x), expected, rtol=1e-4)
     assert np.all(model.q_residual(x) <= model.limits().q_residual)
 

@@ -167,6 +167,12 @@ def test_unit_and_offset_do_not_matter(unit, offset):
     assert_allclose(model.explained_variance / unit**2, plain.explained_variance, rtol=1e-5)
 
 
+def test_far_offset_in_float32(backend):
+    x = with_holes(cloud(40, SPREADS) + 1e5).astype("f4")
+    model, expected = ppca(backend(x)), ppca(x.astype(float) - 1e5)
+    assert_allclose(host(model.explained_variance), expected.explained_variance, rtol=1e-4)
+
+
 def test_constant_columns():
     x = with_holes(np.c_[cloud(40, SPREADS), np.full(40, 2024.1)])
     model = ppca(x, scale=True)

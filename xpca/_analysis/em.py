@@ -25,7 +25,8 @@ from .incomplete import Columns
 from .posterior import FactorModel
 
 _MEMORY = 12  # steps from which the next point is extrapolated
-_MOST_BOOST = 50.0
+_MOST_BOOST = 200.0
+_MOST_TURN = 0.4  # radians
 # Up to this width, each pass also measures the discarded components; beyond, the start's serve.
 _MOST_FEATURES_MEASURED = 512
 
@@ -46,6 +47,13 @@ class _Turns:
     gauge: Array  # (k, k): takes the factors to orthogonal ones
     axes: Array  # (m, d)
     boosts: Array  # (k, m)
+
+    def limited(self, space: Space, factors: Array, step: Array) -> _Turns:
+        """Those that turn no component by more than the angle within which rates hold."""
+        xp = space.xp
+        turns = xp.sqrt(row_sum(space, (self.gauge @ step @ self.axes.mT * self.boosts) ** 2))
+        most = _MOST_TURN * xp.sqrt(row_sum(space, (self.gauge @ factors) ** 2))
+        return replace(self, boosts=self.boosts * most / nonzero(space, xp.maximum(most, turns)))
 
     def lengthen(self, step: Array) -> Array:
         return step + self.gauge.mT @ (self.gauge @ step @ self.axes.mT * self.boosts) @ self.axes
@@ -164,8 +172,10 @@ class Search:
     def _extrapolate(self, history: list[tuple[Point, Point]]) -> Point:
         """The mix of the lengthened steps' ends at which the steps cancel best (Anderson, 1965)."""
         space, xp = self._space, self._space.xp
+        last, following = history[-1]
+        turns = self._turns.limited(space, last.factors, following.factors - last.factors)
         ends = [
-            replace(end, factors=start.factors + self._turns.lengthen(end.factors - start.factors))
+            replace(end, factors=start.factors + turns.lengthen(end.factors - start.factors))
             for start, end in history
         ]
         if len(ends) == 1:

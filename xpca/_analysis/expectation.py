@@ -33,9 +33,7 @@ def expect(
     columns: Columns, model: FactorModel, mean: Array, wants_scatter: bool, block: Block
 ) -> Terms:
     """The fields of an `Expectation`, for one block."""
-    of_tile = partial(
-        _expect_tile, columns, model, columns.shift + mean * columns.unit, wants_scatter
-    )
+    of_tile = partial(_expect_tile, columns, model, mean, wants_scatter)
     return add_up(model.space, map(of_tile, block.tiles(model.tile_rows)))
 
 
@@ -44,7 +42,7 @@ def _expect_tile(
 ) -> Terms:
     space, xp, (count, width) = model.space, model.space.xp, model.factors.shape
     values = space.cast(tile.dense(), space.wide)
-    rows, seen = split_missing(space, (values - mean) * columns.gain)
+    rows, seen = split_missing(space, (values - columns.shift) * columns.gain - mean)
     posterior = model.posterior(rows, seen)
     residuals = (rows - posterior.means @ model.factors) * seen
     squares, cells = row_sum(space, residuals * residuals), row_sum(space, seen)

@@ -34,7 +34,7 @@ class Columns:
     scale: Array
     size: Array
     gain: Array  # 1 / unit, but zero for a constant column
-    varies: Array
+    deviations: Array  # about the shift, after the gain
     is_centred: bool
     is_scaled: bool
 
@@ -76,7 +76,7 @@ def describe_columns(source: Source, options: Options) -> Columns:
         scale=scale,
         size=size,
         gain=gain,
-        varies=sizes > 0,
+        deviations=sizes / size,
         is_centred=bool(options.center),
         is_scaled=bool(options.scale),
     )

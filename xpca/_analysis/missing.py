@@ -98,7 +98,10 @@ def _finish(
     noise = point.deviation[0, :]
     is_rounding = is_null(space, noise, 0.0, nonzero(space, strengths[:1]))
     noise = noise * space.cast(~is_rounding, noise.dtype)
-    varies = space.cast(columns.varies[0, :], space.wide)
+    deviations, observed = xp.hypot(strengths, noise), columns.deviations[0, :]
+    # A feature's observed cells may vary less than its loadings, but no correlation may pass 1.
+    explained = xp.sqrt(xp.sum((axes * deviations[:, None]) ** 2, axis=0))
+    features = xp.where(observed > 0, xp.maximum(observed, explained), observed)
     shape, multiplicities = rest
     whole = row_sum(space, shape * multiplicities)
     discarded = noise * xp.sqrt(shape * (width - count) / nonzero(space, whole))
@@ -111,10 +114,10 @@ def _finish(
     weight = float(columns.weight[0, 0])
     return Parameters(
         components=signed_rows(space, axes.mT),
-        deviations=in_units(xp.hypot(strengths, noise)),
+        deviations=in_units(deviations),
         mean=space.cast((columns.shift + point.mean * columns.unit)[0, :], space.dtype),
         scale=space.cast(columns.scale[0, :], space.real),
-        feature_deviations=in_units(xp.sqrt(xp.sum(point.factors**2, axis=0) + noise**2) * varies),
+        feature_deviations=in_units(features),
         total_deviation=in_units(xp.sqrt(row_sum(space, strengths**2) + width * noise**2)),
         discarded=in_units(discarded),
         multiplicities=space.cast(multiplicities, space.real),
