@@ -216,3 +216,9 @@ def test_power_iteration_on_a_badly_scaled_matrix():
     symmetric, sizes = noise(6, 6) + noise(6, 6).T, 10.0 ** (4 * np.arange(6))
     value, _ = xpca.power_iteration(symmetric * sizes / sizes[:, None])
     np.testing.assert_allclose(value, max(np.linalg.eigvalsh(symmetric), key=abs))
+
+
+def test_a_covariance_in_very_unlike_units():
+    x = X * [1, 1e9, 1, 1, 1]
+    model = xpca.fit_covariance(np.cov(x.T))
+    np.testing.assert_allclose(model.explained_variance, reference(x).variances, rtol=1e-5)

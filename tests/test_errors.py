@@ -76,6 +76,8 @@ def test_shapes(backend, solver, shape, message):
         ({"missing": "mean"}, ValueError, "drop"),
         ({"weights": np.r_[np.ones(19), -1]}, ValueError, "negative, but row 19"),
         ({"weights": np.r_[np.nan, np.ones(19)]}, ValueError, "row 0 has nan"),
+        ({"weights": np.full(20, 1e200)}, ValueError, "must be below"),
+        ({"weights": np.full(20, 1e-200), "ddof": 0}, ValueError, "Scale them up"),
         ({"weights": np.ones(19)}, ValueError, "one weight for each row"),
         ({"weights": np.zeros(20)}, ValueError, "any weight"),
         ({"weights": np.full(20, 0.04)}, ValueError, "ddof=0"),

@@ -272,3 +272,40 @@ def test_one_hot_sparse_rows(center):
     sparse = pytest.importorskip("scipy.sparse")
     levels = np.minimum(np.random.default_rng(0).zipf(1.7, 130_000) - 1, 39)
     check(sparse.csr_array(np.eye(40, dtype="f4")[levels]), 3, solver="randomized", center=center)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "randomized"])
+def test_one_long_column_of_two_values(solver):
+    x = np.where(noise(2_000_000, 1) > 1.3, 0.7, 0.1).astype("f4")
+    variance = xpca.fit(x, solver=solver).explained_variance
+    np.testing.assert_allclose(variance, x.var(dtype="f8", ddof=1), rtol=2e-5)
+
+
+def test_weights_that_fall_by_many_powers_of_ten(backend, solver):
+    check(
+        backend(noise(100, 300).astype("f4")),
+        solver=solver,
+        weights=5 * np.exp(-1.1 * np.arange(100)),
+    )
+
+
+def test_a_no_data_value_in_rows_of_no_weight(backend, solver):
+    data = LARGE[:200, :50].astype("f4")
+    data[:20] = np.finfo("f4").min
+    model = xpca.fit(backend(data), 3, weights=np.arange(200) >= 20, solver=solver)
+    assert_keeps_promise(model, reference(data[20:]))
+
+
+@pytest.mark.parametrize("fraction", [0.999999, 1.0])
+def test_a_fraction_near_one_stops_at_the_rank(backend, fraction):
+    x = backend((noise(900, 5) @ noise(5, 600, 1)).astype("f4"))
+    model = check(x, fraction, solver="randomized")
+    assert model.n_components == 5
+    assert model.report.passes < 10
+
+
+@pytest.mark.parametrize("solver", ["covariance", "gram"])
+def test_repeated_rows_leave_products_that_underflow(backend, solver):
+    rows = np.random.default_rng(3).integers(0, 12, 300)
+    data = np.eye(12)[rows] @ (noise(12, 260) * (noise(12, 260, 1) > 0.5))
+    check(backend(data.astype("f4")), 40, solver=solver, scale=True)

@@ -72,7 +72,9 @@ def graded_eigh(space: Space, products: Array) -> tuple[Array, Array]:
     if space.can_widen:
         values, vectors = falling_eigh(space, products)
         return positive_part(space, values), vectors
-    sizes = xp.sqrt(diagonal(space, products))
+    sizes = xp.sqrt(positive_part(space, diagonal(space, products)))
+    # The products of a column far below the rounding floor underflow, and mean nothing.
+    sizes = xp.maximum(sizes, xp.max(sizes, axis=-1, keepdims=True) * space.eps**2)
     divisor = nonzero(space, sizes)
     values, vectors = falling_eigh(space, products / divisor / divisor.mT)
     root = space.adjoint(vectors * xp.sqrt(positive_part(space, values))) * sizes
@@ -101,6 +103,7 @@ def orthonormalize(
     width = x.shape[-1]
     identity = space.eye(width, space.wide)
     eps = space.wide_eps if x.dtype == space.wide else space.eps
+    shortest = space.smallest**0.5 / space.eps
     for attempt in range(_MOST_ROUNDS):
         if attempt >= 2:  # exactly dependent columns need something to grow from
             noise = space.normal(rng, x.shape[-2:], x.dtype) * (eps / x.shape[-2] ** 0.5)
@@ -112,7 +115,8 @@ def orthonormalize(
             lost = column_norms(space, overlap)
         products = self_products(space, x)
         sizes = xp.sqrt(diagonal(space, products))
-        sizes = nonzero(space, sizes)
+        # A column whose products underflow stays short here, and is stretched for the next round.
+        sizes = xp.where(sizes > shortest, sizes, xp.full_like(sizes, shortest))
         products = products / sizes / sizes.mT
         defect = xp.sum(space.abs2(products - identity), axis=(-2, -1), keepdims=True)
         if lost is not None:

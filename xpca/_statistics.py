@@ -108,10 +108,11 @@ def _about_shift(
         return tile.sums(), tile.scatter() if form == "scatter" else tile.squares()
 
     square_rows = block.rows_in(machine.square_product_bytes, min(4 * block.shape[-1], 4096))
-    tile_rows = (
-        square_rows if form == "scatter" else block.product_rows(machine.elementwise_bytes, 0)
-    )
-    sums, second = add_up(space, block.map_tiles(terms, tile_rows))
+    if form == "scatter":
+        sums, second = add_up(space, map(terms, block.tiles(square_rows)))
+    else:
+        tile_rows = block.product_rows(machine.elementwise_bytes, 0)
+        sums, second = add_up(space, block.map_tiles(terms, tile_rows))
     weight = divisor = block.n_rows
     if block.weights is not None:
         weight = xp.sum(block.weights, axis=-2, keepdims=True)

@@ -13,6 +13,7 @@ from ._blocks import open_block
 from ._linalg import (
     diagonal,
     falling_eigh,
+    graded_eigh,
     positive_part,
     power_of_two_above,
     row_sum,
@@ -97,15 +98,18 @@ def fit_covariance(
     xp, order = space.xp, matrix.shape[-1]
     check_count(count, None, order)
     with _backend.precise(space):
-        values, vectors = falling_eigh(space, _symmetric(space, matrix))
+        matrix = _symmetric(space, matrix)
+        values, vectors = falling_eigh(space, matrix)
         if xp.any(values < -_SLACK * xp.abs(values[..., :1])):
             raise ValueError(
                 f"c is not a covariance matrix: it has the negative eigenvalue "
                 f"{float(xp.min(values * size)):.3g}. Use xpca.eigh for any symmetric matrix."
             )
+        if not space.can_widen and xp.any(values < 1e5 * space.eps * values[..., :1]):
+            values, vectors = graded_eigh(space, matrix)  # keeps features in very unlike units
         # What the matrix's own rounding could have put there is no variance.
         stored = space.eps * (diagonal(space, matrix) @ space.abs2(vectors))
-        noise = 4 * (stored + space.wide_eps * values[..., :1])
+        noise = (4 + order**0.5) * stored + (4 * space.eps) ** 2 * values[..., :1]
         values = values * space.cast(values > noise, values.dtype)
 
         def deviations(squares: Array) -> Array:

@@ -10,10 +10,11 @@ import numpy as np
 from ._space import Array, Space
 
 # A running float32 sum drifts in proportion to its length when values repeat, so long sums are
-# cut into chains of these lengths. OpenBLAS does that inside a product; MKL and cuBLAS need not.
+# cut into chains of these lengths. OpenBLAS does that inside a matrix product; MKL and cuBLAS need not.
 _SUM_CHAIN = 256
 _PRODUCT_CHAIN = 1024
 _STRIP_WIDTH = 192
+_HAS_OPENBLAS = "openblas" in np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
 
 
 def for_products(x: Array) -> Array:
@@ -62,7 +63,7 @@ def column_squares(space: Space, a: Array) -> Array:
 
 def inner_products(space: Space, a: Array, b: Array) -> Array:
     """aᴴb for tall arrays, in their dtype or wider."""
-    if space.library == "numpy":
+    if space.library == "numpy" and _HAS_OPENBLAS and min(a.shape[-1], b.shape[-1]) > 1:
         return space.adjoint(a) @ b
     # Longer chains for wide arrays keep the partial products smaller than the arrays.
     chain = max(_PRODUCT_CHAIN, 2 * min(a.shape[-1], b.shape[-1]))

@@ -76,13 +76,14 @@ def open_weights(
         )
     with _backend.precise(space):
         weights = space.cast(_backend.transfer(weights, space), space.wide_real)
-        bad = ~(xp.isfinite(weights) & (weights >= 0))
+        largest = space.largest**0.45  # leaves room for the squares that they multiply
+        bad = ~((weights <= largest) & (weights >= 0))
         if xp.any(bad):
             flat = int(xp.argmax(xp.astype(xp.reshape(bad, (-1,)), xp.int8)))
             index = unravel(flat, tuple(weights.shape))
             place = ", ".join(map(str, [index[0] + first_row, *index[1:]]))
             raise ValueError(
-                f"weights must be finite and not negative, but row {place} "
+                f"weights must be below {largest:.0e} and not negative, but row {place} "
                 f"has {float(weights[tuple(index)])}. Use 0 to leave a row out."
             )
         return xp.broadcast_to(weights, rows)[..., None]

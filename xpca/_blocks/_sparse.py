@@ -18,7 +18,7 @@ T = TypeVar("T")
 # Above this share of stored values, a dense product of a tile beats a sparse one.
 _DENSE_PRODUCT_SHARE = 0.02
 # A sparse product is one running sum, which drifts in float32 when it has more terms than this.
-_LONGEST_NARROW_SUM = 4096
+_LONGEST_NARROW_SUM = 1024
 
 
 class SparseBlock(Block):
@@ -50,7 +50,7 @@ class SparseBlock(Block):
         # Every tile costs a (d, width) result, so it must hold enough values to be worth one.
         values = max(size // (2 * self.space.itemsize), 32 * self.shape[1])
         rows = max(1, int(values / max(self.stored_per_row, width)))
-        return _LONGEST_NARROW_SUM if 1 < rows / _LONGEST_NARROW_SUM < 4 else rows
+        return _LONGEST_NARROW_SUM if 1 < rows / _LONGEST_NARROW_SUM < 8 else rows
 
     def slice(self, start: int, stop: int) -> SparseBlock:
         weights = None if self.weights is None else self.weights[start:stop, :]
@@ -58,9 +58,7 @@ class SparseBlock(Block):
 
     def map_tiles(self, function: Callable[[Block], T], rows: int) -> Iterator[T]:
         # Tiles that are small enough to be made dense leave the cores to BLAS.
-        is_dense_work = rows <= self.rows_in(
-            self.space.machine.square_product_bytes, 4 * self.shape[1]
-        )
+        is_dense_work = rows <= self.rows_in(self.space.machine.thin_product_bytes)
         if rows >= self.n_rows or is_dense_work or not self.matrix.is_single_threaded:
             return super().map_tiles(function, rows)
         return self._map_in_threads(function, rows)

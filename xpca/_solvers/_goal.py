@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._accuracy import RELATIVE_ERROR, allowance
+from .._accuracy import RELATIVE_ERROR, allowance, is_null
 from .._backend import Array, Space
 from .._linalg import nonzero, positive_part, row_sum
 
@@ -53,6 +53,8 @@ class Goal:
         is_short = xp.cumulative_sum(values, axis=-1) < trace * (
             self.fraction + 64 * self.space.eps
         )
+        # No component is needed beyond a null one, however near 1 the fraction.
+        is_short = is_short & ~is_null(self.space, xp.sqrt(values), 0.0, xp.sqrt(values[..., :1]))
         count = min(int(xp.max(xp.count_nonzero(is_short, axis=-1))) + 1, self.limit)
         return count if count <= known else None
 

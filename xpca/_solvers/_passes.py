@@ -52,6 +52,8 @@ def products(
         tile = tile.shifted(centring.shift, centring.gain, space.dtype)
         scores = tile.times(vectors)
         scores -= space.cast(owed, scores.dtype)
+        if tile.weights is not None:  # a row of no weight may hold values that overflow
+            scores = space.xp.where(tile.weights > 0, scores, space.xp.zeros_like(scores))
         result: Terms = ()
         if wants_gram:
             result += (_backend.upper_products(space, tile.root_weighted(scores)),)

@@ -59,6 +59,8 @@ def check_rows(statistics: Statistics | None, ddof: float) -> Statistics:
     least = weight if isinstance(weight, int) else float(statistics.space.xp.min(weight))
     if least <= ddof:
         raise _too_few_rows(least, ddof, is_weight=not isinstance(weight, int))
+    if least < statistics.space.smallest**0.3:
+        raise ValueError(f"The weights sum to {least:g}, too little for this dtype. Scale them up.")
     return statistics
 
 

@@ -53,7 +53,9 @@ def solve_squared(
         return spectrum
     spectrum = replace(spectrum, converged=is_resolved(data, spectrum, rounding))
     passes_left = problem.passes.left - reserved_passes
-    if passes_left < 1 or (spectrum.converged and _has_leftover(data, spectrum, rounding, goal)):
+    if passes_left < 1 or (
+        spectrum.converged and has_clear_leftover(data, spectrum, rounding, goal)
+    ):
         return spectrum
     if space.can_widen and not wide and not space.machine.is_accelerator:
         del matrix, data
@@ -114,7 +116,7 @@ def _iterate(problem: Problem, goal: Goal, matrix: Array) -> Spectrum | None:
     return outcome.spectrum if outcome is not None and outcome.spectrum.converged else None
 
 
-def _has_leftover(data: Measurable, spectrum: Spectrum, rounding: Array, goal: Goal) -> bool:
+def has_clear_leftover(data: Measurable, spectrum: Spectrum, rounding: Array, goal: Goal) -> bool:
     """Whether the variance beyond the wanted components stands clear of rounding."""
     space, count = data.space, spectrum.count
     if count >= goal.limit:

@@ -7,7 +7,7 @@ from . import _costs
 from ._data import Data
 from ._goal import Spectrum
 from ._problem import Problem
-from ._squared import decompose, is_resolved, solve_squared
+from ._squared import decompose, has_clear_leftover, is_resolved, solve_squared
 
 
 def solve(problem: Problem) -> Spectrum:
@@ -26,5 +26,8 @@ def is_head_resolved(problem: Problem) -> bool:
         return False
     data = Data(problem.passes, statistics, options)
     matrix, rounding = data.scatter()
-    # With a margin, as later rows may differ.
-    return is_resolved(data, decompose(problem, data, problem.goal(data), matrix), 4 * rounding)
+    goal, rounding = problem.goal(data), 4 * rounding  # a margin, as later rows may differ
+    spectrum = decompose(problem, data, goal, matrix)
+    return is_resolved(data, spectrum, rounding) and has_clear_leftover(
+        data, spectrum, rounding, goal
+    )

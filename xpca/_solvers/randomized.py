@@ -60,8 +60,10 @@ def _with_measured_leftover(problem: Problem, spectrum: Spectrum, goal: Goal) ->
     is_full_rank = count >= min(data.rows - data.is_centred, data.dimension)
     if is_full_rank:
         return replace(spectrum, values=data.trim(wanted), rest=None)
-    if spectrum.rest is None or problem.passes.left < 1 or xp.all(is_clear):
+    if spectrum.rest is None or xp.all(is_clear):
         return spectrum
+    if problem.passes.left < 1:
+        return replace(spectrum, converged=False)
     leftover = data.leftover(spectrum.vectors[..., :count])
     # The next Ritz values still say how uneven the rest is, where they are more than noise.
     shares = spectrum.values[..., count:] / nonzero(space, leftover)
