@@ -7,8 +7,10 @@ from typing import Any
 
 from . import _backend
 from ._backend import Array, Space
+from ._options import check_choice
 from ._solvers import check_fits_in_memory
 from ._sources import Reading, Source, open_source
+from ._sources._base import NoRowsError
 from ._sources.array import ArraySource
 from ._sources.frame import open_frame
 from ._sources.summarised import SummarisedSource
@@ -36,9 +38,23 @@ class Moments:
     _feature_names: tuple[str, ...] | None
 
     @classmethod
-    def of(cls, batch: Any, weights: Any = None) -> Moments:
-        """The moments of a batch (rows, features), which may have no rows."""
-        return cls._of_source(open_source(batch, Reading(weights)))
+    def of(
+        cls,
+        batch: Any,
+        weights: Any = None,
+        *,
+        leading_axes: str | None = None,
+        missing: str = "raise",
+    ) -> Moments:
+        """The moments of a batch (rows, features), or of any other data that `fit` takes.
+
+        Args:
+            batch: The rows, of which there may be none.
+            weights: (rows,) frequency weights.
+            leading_axes: "pool" if the batch has more than two axes and all leading ones are rows.
+            missing: For NaN cells: "raise", or "drop" their rows.
+        """
+        return cls._of_source(open_source(batch, _reading(batch, weights, leading_axes, missing)))
 
     @classmethod
     def _of_source(cls, source: Source) -> Moments:
@@ -47,21 +63,37 @@ class Moments:
             statistics = source.summarise("scatter", wide=True)
         return cls(statistics, source.space, source.n_features, source.feature_names)
 
-    def update(self, batch: Any, weights: Any = None) -> Moments:
-        """New moments, of these rows and those of `batch`."""
+    def update(
+        self,
+        batch: Any,
+        weights: Any = None,
+        *,
+        leading_axes: str | None = None,
+        missing: str = "raise",
+    ) -> Moments:
+        """New moments, of these rows and those of `batch`. The arguments are those of `of`.
+
+        The columns of a DataFrame are matched by name.
+        """
+        reading = _reading(batch, weights, leading_axes, missing)
+        source: Source
         if _backend.is_frame(batch):
-            return self + self._of_source(
-                ArraySource(open_frame(batch, weights, self._feature_names))
-            )
-        return self + self.of(batch, weights)
+            block = open_frame(batch, weights, self._feature_names)
+            source = ArraySource(block.without_missing() if reading.drop_missing else block)
+        else:
+            source = open_source(batch, reading)
+        self._check_width(source.n_features)  # before a stream is used up
+        return self + self._of_source(source)
 
     def __add__(self, other: Moments) -> Moments:
         if not isinstance(other, Moments):
             return NotImplemented
         self._check_matches(other)
         a, b = self._statistics, other._statistics
-        with _backend.precise(self._space):
-            merged = a or b if a is None or b is None else merge(a, b)
+        merged = a or b
+        if a is not None and b is not None:
+            with _backend.precise(self._space):
+                merged = merge(a, b)
         space = self._space if merged is None else merged.space
         return Moments(merged, space, self._n_features, self._feature_names or other._feature_names)
 
@@ -69,13 +101,16 @@ class Moments:
         """Lets `sum` start from 0."""
         return self if isinstance(zero, int) and zero == 0 else NotImplemented
 
-    def _check_matches(self, other: Moments) -> None:
-        if other._n_features != self._n_features:
+    def _check_width(self, n_features: int) -> None:
+        if n_features != self._n_features:
             raise ValueError(
                 f"Moments of {self._n_features} features cannot take in rows with "
-                f"{other._n_features} features. Give every batch the same columns."
+                f"{n_features} features. Give every batch the same columns."
             )
-        if not self._space.holds(other._space):
+
+    def _check_matches(self, other: Moments) -> None:
+        self._check_width(other._n_features)
+        if self._statistics and other._statistics and not self._space.holds(other._space):
             raise ValueError(
                 f"Moments in {self._space.place} cannot take in rows in {other._space.place}. "
                 "Move every batch to one library and device."
@@ -97,6 +132,7 @@ class Moments:
 
     @property
     def n_features(self) -> int:
+        """The number of columns."""
         return self._n_features
 
     @property
@@ -113,11 +149,19 @@ class Moments:
 
     def _filled(self) -> Statistics:
         if self._statistics is None:
-            raise ValueError("These Moments are empty: they have no rows. Update them with some.")
+            raise NoRowsError("These Moments are empty: they have no rows. Update them with some.")
         return self._statistics
 
     def _source(self) -> Source:
         return SummarisedSource(self._filled(), self._feature_names)
+
+
+def _reading(batch: Any, weights: Any, leading_axes: str | None, missing: str) -> Reading:
+    if isinstance(batch, Moments):
+        raise TypeError("This needs rows, not Moments. Merge Moments by adding them: a + b.")
+    check_choice("leading_axes", leading_axes, (None, "pool"))
+    check_choice("missing", missing, ("raise", "drop"))
+    return Reading(weights, leading_axes, missing == "drop")
 
 
 def open_input(x: Any, reading: Reading) -> Source:

@@ -56,8 +56,10 @@ class StoredSource(Source):
         self.has_columns = len(shape) == 2 and not reading.drop_missing
         self._weights = None
         if reading.weights is not None:
-            flat = np.reshape(_backend.to_numpy(reading.weights), -1)
-            self._weights = open_weights(flat, self.space, (self.n_rows,))
+            weights = _backend.plain_array(reading.weights)
+            if tuple(weights.shape) == shape[:-1]:
+                weights = _backend.space_of(weights).xp.reshape(weights, (-1,))
+            self._weights = open_weights(weights, self.space, (self.n_rows,))
 
     def reduce(
         self, function: Callable[[Block], T | None], merge: Callable[[T, T], T], pairwise: bool

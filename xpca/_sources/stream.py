@@ -5,51 +5,23 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from .. import _backend
 from .._backend import Array
-from .._blocks import Block, DenseBlock, Origin, open_block, open_weights
+from .._blocks import Block, open_weights
+from .._statistics import Form, Statistics
 from .._sums import fold
-from ._base import Reading, Source
+from ._base import NoRowsError, Reading, Source
+from ._batches import is_batch, join_small, open_batch
 from ._progress import Progress
-from .frame import open_frame
+from ._replay import ReplayCheck
+
+__all__ = ["StreamSource", "is_batch"]
 
 T = TypeVar("T")
 
 _END = object()
-_MOST_JOINED_BYTES = 32 * 2**20
-_MOST_JOINED_BATCHES = 1024
-
-
-def is_batch(x: Any) -> bool:
-    return _backend.is_array(x) or _backend.is_sparse(x) or _backend.is_frame(x)
-
-
-def open_batch(
-    batch: Any, number: int, leading_axes: str | None, names: tuple[str, ...] | None
-) -> Block:
-    subject = f"The stream's batch {number}"
-    if isinstance(batch, list | tuple) and len(batch) == 1 and is_batch(batch[0]):
-        batch = batch[0]  # as a DataLoader gives for a TensorDataset of one tensor
-    if isinstance(batch, dict):
-        raise TypeError(
-            f"{subject} is a dict. Pass one entry of each batch: (b[key] for b in batches)."
-        )
-    if isinstance(batch, list | tuple) and batch and is_batch(batch[0]) and batch[0].shape[1:]:
-        raise TypeError(
-            f"{subject} is a {type(batch).__name__} of {len(batch)} items, such as an (x, y) pair. "
-            "Pass the features alone: (x for x, y in batches)."
-        )
-    if _backend.is_frame(batch):
-        block = open_frame(batch, names=names, subject=subject)
-    elif is_batch(batch) or isinstance(batch, list | tuple):
-        block = open_block(_backend.detach(batch), leading_axes=leading_axes, subject=subject)
-    else:
-        raise TypeError(f"{subject} is a {type(batch).__name__}; it must be an array of rows.")
-    block.origin = replace(block.origin, labels=((0, f"batch {number}"),))
-    return block
 
 
 class StreamSource(Source):
@@ -59,32 +31,55 @@ class StreamSource(Source):
                 'leading_axes="batch" needs one stacked array, not an iterable. Stack the '
                 'matrices, or pass leading_axes="pool" for one fit of all rows.'
             )
+        if isinstance(reading.weights, Iterator):
+            raise TypeError(
+                "weights cannot be an iterator. Pass an array with one weight for each row, or "
+                "give each batch and its weights to Moments.update."
+            )
         self._batches = batches
         self._reading = reading
         self._progress = Progress(reading.progress)
         self._rows_seen: int | None = None
-        self.is_replayable = not isinstance(batches, Iterator)
-        self._weights = None
+        self._has_rows = False
+        # A progress bar around a generator can be iterated again, but gives nothing.
+        self.is_replayable = not any(
+            isinstance(x, Iterator) for x in (batches, getattr(batches, "iterable", None))
+        )
+        self._started: Iterator[Block] | None = self._start()
+        is_held = isinstance(batches, list | tuple)
+        if is_held:
+            self.n_rows = _count_rows(batches)
+        if not is_held or any(map(_backend.is_stored, batches)):
+            self.read_rate = 1e9
+        self._weights = None if reading.weights is None else self._open_weights(reading.weights)
+        self._replay = None
+        if self.is_replayable and not is_held:
+            with _backend.precise(self.space):
+                self._replay = ReplayCheck(self.space, self.n_features)
+
+    def _start(self) -> Iterator[Block]:
+        """Reads as far as the first rows, which tell the width, the dtype and the device."""
         opened = self._open_batches()
-        first = next(opened, None)
-        if first is None:
-            raise ValueError(
+        first = next((block for block in opened if block.n_rows), None)
+        if not hasattr(self, "space"):
+            raise NoRowsError(
                 "The stream is empty: it gave no batches. A generator can be read only once."
             )
+        if first is None:
+            return iter(())
         if first.is_sparse:
-            self.stored_share = first.stored_per_row / self.n_features if first.n_rows else 0.1
-        if isinstance(batches, list | tuple):
-            self.n_rows = _count_rows(batches)
-        else:
-            self.read_rate = 1e9
-        if reading.weights is not None:
-            self._weights = self._open_weights(reading.weights)
-        self._started: Iterator[Block] | None = self._joined(_prepend(first, opened))
+            self.stored_share = first.stored_per_row / self.n_features
+        return join_small(_prepend(first, opened))
 
     def _open_weights(self, weights: Any) -> Array:
+        """One array for all rows, or a list with one array for each batch."""
         if isinstance(weights, list | tuple) and weights and getattr(weights[0], "ndim", 0):
-            weights = _backend.space_of(weights[0]).xp.concat(list(weights))
+            parts = [_backend.plain_array(part) for part in weights]
+            xp = _backend.space_of(parts[0]).xp
+            weights = xp.concat([xp.reshape(part, (-1,)) for part in parts])
         weights = _backend.plain_array(weights)
+        if self._reading.leading_axes == "pool":
+            weights = _backend.space_of(weights).xp.reshape(weights, (-1,))
         return open_weights(weights, self.space, (self.n_rows or math.prod(weights.shape),))
 
     def _open_batches(self) -> Iterator[Block]:
@@ -95,49 +90,30 @@ class StreamSource(Source):
                 batch = next(iterator, _END)
             if batch is _END:
                 return
-            block = open_batch(batch, number, self._reading.leading_axes, self.feature_names)
+            blocks = open_batch(batch, number, self._reading.leading_axes, self.feature_names)
             del batch  # and with it any autograd graph
-            self._admit(block, number)
-            yield block
+            for block in blocks:
+                self._admit(block, number)
+                yield block
 
     def _admit(self, block: Block, number: int) -> None:
         if not hasattr(self, "space"):
-            self.space, self.n_features = block.space, block.shape[-1]
-            self.feature_names = block.origin.feature_names
+            self.n_features, self.feature_names = block.shape[-1], block.origin.feature_names
+        if not self._has_rows:  # the dtype and device of a batch with no rows mean nothing
+            self.space, self._first, self._has_rows = block.space, number, block.n_rows > 0
         if block.shape[-1] != self.n_features:
             raise ValueError(
-                f"The stream's batch {number} has {block.shape[-1]} features, but batch 0 has "
-                f"{self.n_features}. Give every batch the same columns."
+                f"The stream's batch {number} has {block.shape[-1]} features, but earlier ones "
+                f"have {self.n_features}. Give every batch the same columns."
             )
+        if block.n_rows == 0:
+            return
         if not self.space.holds(block.space):
             raise ValueError(
-                f"The stream's batch {number} is in {block.space.place}, but batch 0 is in "
-                f"{self.space.place}. Move every batch to one library and device."
+                f"The stream's batch {number} is in {block.space.place}, but batch {self._first} "
+                f"is in {self.space.place}. Move every batch to one library and device."
             )
-        if block.n_rows:
-            self.space = block.space = self.space.promote(block.space)
-
-    def _joined(self, blocks: Iterator[Block]) -> Iterator[Block]:
-        """Joins small batches, as each block costs an update of the whole state."""
-        row_bytes = self.n_features * self.space.itemsize
-        least_bytes = min(self.space.machine.elementwise_bytes, 2 * _MOST_JOINED_BYTES)
-        enough = max(
-            least_bytes // row_bytes, min(2 * self.n_features, _MOST_JOINED_BYTES // row_bytes)
-        )
-        waiting: list[Block] = []
-        rows = 0
-        for block in blocks:
-            is_small = not block.is_sparse and block.n_rows < enough
-            if is_small and block.n_rows:
-                waiting.append(_copy(block))  # the producer may reuse its buffer
-                rows += block.n_rows
-            if waiting and (not is_small or rows >= enough or len(waiting) == _MOST_JOINED_BATCHES):
-                yield _join(waiting)
-                waiting, rows = [], 0
-            if not is_small and block.n_rows:
-                yield block
-        if waiting:
-            yield _join(waiting)
+        self.space = block.space = self.space.promote(block.space)
 
     def _prepare(self, block: Block, first_row: int) -> Block:
         if self._weights is not None:
@@ -153,24 +129,32 @@ class StreamSource(Source):
             "give one weight for each row, in order."
         )
 
+    def _next_pass(self) -> Iterator[Block]:
+        blocks, self._started = self._started or join_small(self._open_batches()), None
+        return blocks
+
     def head(self) -> Block | None:
-        assert self._started is not None
-        first = next(self._started, None)
-        if first is None:
-            return None
-        self._started = _prepend(first, self._started)
-        return self._prepare(first, 0)
+        blocks = self._next_pass()
+        first = next(blocks, None)
+        self._started = blocks if first is None else _prepend(first, blocks)
+        return None if first is None else self._prepare(first, 0)
+
+    def summarise(self, form: Form, wide: bool) -> Statistics | None:
+        if self._replay is not None:
+            self._replay.forget()
+        return super().summarise(form, wide)
 
     def reduce(
         self, function: Callable[[Block], T | None], merge: Callable[[T, T], T], pairwise: bool
     ) -> T | None:
-        blocks, self._started = self._started or self._joined(self._open_batches()), None
-
         def results() -> Iterator[T | None]:
             rows = 0
             with self._progress.bar(self.n_rows) as advance:
-                for block in blocks:
-                    yield function(self._prepare(block, rows))
+                for block in self._next_pass():
+                    block = self._prepare(block, rows)
+                    yield function(block)
+                    if self._replay is not None:
+                        self._replay.add(block)
                     rows += block.n_rows
                     advance(block.n_rows)
             self._end_pass(rows)
@@ -178,13 +162,15 @@ class StreamSource(Source):
         return fold(results(), merge, pairwise)
 
     def _end_pass(self, rows: int) -> None:
-        if self._weights is not None and rows != self._weights.shape[0]:
-            raise self._weights_error(rows)
         if self._rows_seen not in (None, rows):
             raise ValueError(
                 f"The stream gave {self._rows_seen} rows on its first pass and {rows} on a later "
                 "one. If it cannot repeat itself, pass iter(batches) so that it is read once."
             )
+        if self._weights is not None and rows != self._weights.shape[0]:
+            raise self._weights_error(rows)
+        if self._replay is not None:
+            self._replay.end_pass()
         self.n_rows = self._rows_seen = rows
 
 
@@ -196,20 +182,6 @@ def _prepend(first: Block, rest: Iterator[Block]) -> Iterator[Block]:
 
 def _count_rows(batches: Iterable[Any]) -> int | None:
     shapes = [getattr(batch, "shape", ()) for batch in batches]
-    return sum(shape[0] for shape in shapes) if all(len(shape) == 2 for shape in shapes) else None
-
-
-def _copy(block: Block) -> Block:
-    space = block.space
-    values = space.xp.astype(block.slice(0, block.n_rows).dense(), space.dtype, copy=True)
-    return DenseBlock(space, values, None, block.origin)
-
-
-def _join(blocks: list[Block]) -> Block:
-    if len(blocks) == 1:
-        return blocks[0]
-    space = blocks[-1].space
-    values = space.xp.concat([space.cast(block.dense(), space.dtype) for block in blocks])
-    starts = itertools.accumulate((block.n_rows for block in blocks), initial=0)
-    labels = tuple((start, b.origin.labels[0][1]) for start, b in zip(starts, blocks, strict=False))
-    return DenseBlock(space, values, None, Origin(0, labels, (), blocks[0].origin.feature_names))
+    if any(len(shape) < 2 for shape in shapes):
+        return None
+    return sum(math.prod(shape[:-1]) for shape in shapes)

@@ -13,12 +13,14 @@ T = TypeVar("T")
 
 
 class SummarisedSource(Source):
+    """`n_rows` stays unknown: few rows would invite the solvers for wide data, which need rows."""
+
     is_replayable = False
 
     def __init__(self, statistics: Statistics, feature_names: tuple[str, ...] | None) -> None:
         self._statistics = statistics
         self.space = statistics.space
-        self.n_rows, self.n_features = statistics.rows, statistics.mean.shape[-1]
+        self.n_features = statistics.mean.shape[-1]
         self.feature_names = feature_names
 
     def reduce(
