@@ -168,6 +168,13 @@ def _capped(settings: Settings) -> Comparison:
     return Comparison("capped", title, [result], None, size, remark)
 
 
+def _warmed(prepare: Callable[[], Entry]) -> Entry:
+    """Workers import a library on its first use, which must never count as its time."""
+    entry = prepare()
+    entry.call()
+    return entry
+
+
 def _dask(settings: Settings) -> Comparison:
     workload = synthetic(200_000, 256, 16, settings)
     title, k = replace(workload, label="Dask").title, workload.k
@@ -201,6 +208,9 @@ def _dask(settings: Settings) -> Comparison:
         held = zip(client.scatter(chunks), chunks, strict=True)
         x = da.concatenate([da.from_delayed(f, c.shape, c.dtype) for f, c in held]).persist()
         wait(x)
-        results = [measure(*entry, workload.expected, settings) for entry in entries.items()]
+        results = [
+            measure(name, partial(_warmed, prepare), workload.expected, settings)
+            for name, prepare in entries.items()
+        ]
     remark = f"{len(chunks)} chunks, held by two workers of one thread each."
     return Comparison("dask", title, results, DASK_ML, workload.nbytes, remark)
