@@ -73,7 +73,7 @@ class StreamSource(Source):
 
     def _open_weights(self, weights: Any) -> Array:
         """One array for all rows, or a list with one array for each batch."""
-        if isinstance(weights, list | tuple) and weights and getattr(weights[0], "ndim", 0):
+        if isinstance(weights, list | tuple) and weights and getattr(weights[0], "shape", ()):
             parts = [_backend.plain_array(part) for part in weights]
             xp = _backend.space_of(parts[0]).xp
             weights = xp.concat([xp.reshape(part, (-1,)) for part in parts])
