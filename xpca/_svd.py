@@ -15,13 +15,15 @@ from ._analysis.scores import scores
 from ._backend import Array, Space
 from ._blocks import Block, DenseBlock, Origin
 from ._finish import fit_source
-from ._fit import fit_parameters, warn_unless_converged
+from ._fit import warn_unless_converged
 from ._linalg import leading_phases, nonzero, orthonormalize
 from ._options import Options, check_choice, check_k
 from ._parameters import Parameters
 from ._solvers import Problem
 from ._sources import Reading, Source, open_source
 from ._sums import fold
+
+_UNCENTRED = Options(center=False, ddof=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,12 +81,24 @@ class SVDResult:
             difference = _Difference(
                 source, _backend.detach(self.reduce_columns()), _backend.detach(self.Vh)
             )
-            if ord == "fro":
-                data = Problem(difference, Options(center=False, ddof=0)).data
-                norm = space.xp.sqrt(data.trace) * (1.0 if data.size is None else data.size)
-                return space.cast(norm[..., 0, 0], data.space.real)
-            largest = fit_source(difference, Options(count=1, center=False, ddof=0))
-            return (largest.deviations * largest.dof**0.5)[..., 0]
+            norm, axis = _frobenius(difference) if ord == "fro" else _spectral(difference)
+        if _backend.is_array(a) and any(map(_backend.needs_gradient, (a, self.U))):
+            from ._gradient import attach_norm_gradient
+
+            return attach_norm_gradient(a - self.reconstruct(), norm, axis)
+        return norm
+
+
+def _frobenius(source: Source) -> tuple[Array, None]:
+    data = Problem(source, _UNCENTRED).data
+    norm = data.space.xp.sqrt(data.trace) * (1.0 if data.size is None else data.size)
+    return data.space.cast(norm[..., 0, 0], data.space.real), None
+
+
+def _spectral(source: Source) -> tuple[Array, Array]:
+    """The largest singular value, and its axis (..., 1, d)."""
+    largest = fit_source(source, replace(_UNCENTRED, count=1))
+    return (largest.deviations * largest.dof**0.5)[..., 0], largest.components
 
 
 class _Difference(Source):
@@ -140,18 +154,16 @@ def svd(
     """The `k` leading singular triplets of `a` (n, d), dense or sparse, with no centring.
 
     The other arguments are those of `fit`. Leading axes are separate matrices. `U` takes one more
-    read of `a`, which `max_passes` and the report do not count.
+    read of `a`, which `max_passes` and the report do not count. The result is differentiable if `a`
+    is a dense tensor.
 
     >>> import numpy as np, xpca
     >>> U, S, Vh = xpca.svd(np.array([[3.0, 0], [0, -4], [0, 0]]))
     >>> S.round(6)
     array([4., 3.])
     """
-    result = _svd(
-        a,
-        k,
-        Options(center=False, ddof=0, solver=solver, tol=tol, max_passes=max_passes, seed=seed),
-    )
+    options = replace(_UNCENTRED, solver=solver, tol=tol, max_passes=max_passes, seed=seed)
+    result = _svd(a, k, options)
     warn_unless_converged(result.report, max_passes)
     return result
 
@@ -165,13 +177,8 @@ def randomized_svd(
     seed: int | None = 0,
 ) -> SVDResult:
     """`svd` with `solver="randomized"`."""
-    result = _svd(
-        a,
-        k,
-        Options(
-            center=False, ddof=0, solver="randomized", tol=tol, max_passes=max_passes, seed=seed
-        ),
-    )
+    options = replace(_UNCENTRED, solver="randomized", tol=tol, max_passes=max_passes, seed=seed)
+    result = _svd(a, k, options)
     warn_unless_converged(result.report, max_passes)
     return result
 
@@ -180,23 +187,18 @@ def _svd(a: Any, k: int | None, options: Options) -> SVDResult:
     source = _open(a)
     if source.n_rows:
         options = replace(options, count=check_k(k, min(source.n_rows, source.n_features)))
-    parameters = fit_parameters(a, source, options)
-    space = parameters.space
+    space = source.space
     with _backend.precise(space):
+        parameters = fit_source(source, options)
         values = parameters.deviations * parameters.dof**0.5
-        size = nonzero(space, _backend.detach(values[..., None, :1]))
-        rng = np.random.default_rng(options.seed)
-        if _backend.needs_gradient(parameters.components):
-            images = space.cast(a, space.dtype) @ space.adjoint(parameters.components)
-            return SVDResult(
-                orthonormalize(space, images / size, rng),
-                values,
-                parameters.components,
-                parameters.report,
-            )
-        join = partial(_join_rows, space)
-        images = source.reduce(partial(scores, parameters), join, pairwise=True) / size
-        return _polished(space, images, values, parameters, rng)
+        images = source.reduce(partial(scores, parameters), partial(_join_rows, space), True)
+        images = images / nonzero(space, values[..., None, :1])
+        left, rows = _polished(space, images, parameters, np.random.default_rng(options.seed))
+        if _backend.needs_gradient(a) and _backend.is_array(a):
+            from ._gradient import attach_svd_gradient
+
+            left, values, rows = attach_svd_gradient(a, parameters, left, values, rows)
+    return SVDResult(left, values, rows, parameters.report)
 
 
 def _join_rows(space: Space, above: Array, below: Array) -> Array:
@@ -204,13 +206,13 @@ def _join_rows(space: Space, above: Array, below: Array) -> Array:
 
 
 def _polished(
-    space: Space, images: Array, values: Array, parameters: Parameters, rng: np.random.Generator
-) -> SVDResult:
-    """Rotates both sides within their spans, so that A·V = U·S holds to rounding."""
+    space: Space, images: Array, parameters: Parameters, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """U and Vh, rotated within their spans so that A·V = U·S holds to rounding."""
     left = orthonormalize(space, images, rng)
     core = space.cast(_backend.inner_products(space, left, images), space.wide)
     left_rotation, _, right_rotation = _backend.svd(space, core)
     rows = space.cast(right_rotation, space.dtype) @ parameters.components
     phases = leading_phases(space, rows)
     left = left @ (space.cast(left_rotation, space.dtype) * space.adjoint(phases))
-    return SVDResult(left, values, rows * phases, parameters.report)
+    return left, rows * phases
