@@ -125,7 +125,7 @@ def orthonormalize(
         if not is_last:  # a shift keeps the factorisation from failing
             products = products + identity * (16 * width * eps)
         inverse = space.adjoint(xp.linalg.inv(xp.linalg.cholesky(products)))
-        x = x @ space.cast(inverse / sizes.mT, x.dtype)
+        x = (space.cast(inverse.mT / sizes, x.dtype) @ x.mT).mT  # each column lies in one piece
         if is_last:
             return x
     raise np.linalg.LinAlgError('Could not orthonormalise the axes; try solver="svd".')

@@ -109,7 +109,9 @@ def _about_shift(
 
     square_rows = block.rows_in(machine.square_product_bytes, min(4 * block.shape[-1], 4096))
     if form == "scatter":
-        sums, second = add_up(space, map(terms, block.tiles(square_rows)))
+        is_copied = shift is not None or block.dtype != dtype or not block.is_viewed
+        tiles = block.tiles(square_rows * (1 if is_copied or machine.is_accelerator else 4))
+        sums, second = add_up(space, map(terms, tiles))
     else:
         tile_rows = block.product_rows(machine.elementwise_bytes, 0)
         sums, second = add_up(space, block.map_tiles(terms, tile_rows))

@@ -49,7 +49,7 @@ def restoration(parameters: Parameters, whiten: bool) -> Array:
 def scores(parameters: Parameters, block: Block, whiten: bool = False) -> Array:
     space = block.space
     matrix = space.cast(projection(parameters, whiten), space.dtype)
-    rows = block.product_rows(space.machine.elementwise_bytes * 2, parameters.n_components)
+    rows = block.product_rows(space.machine.elementwise_bytes, parameters.n_components)
     return by_tiles(
         block, lambda tile: space.cast(centred(parameters, tile).times(matrix), space.dtype), rows
     )

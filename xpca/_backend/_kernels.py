@@ -13,15 +13,19 @@ from ._space import Array, Space
 # cut into chains of these lengths. OpenBLAS does that inside a matrix product; MKL and cuBLAS need not.
 _SUM_CHAIN = 256
 _PRODUCT_CHAIN = 1024
-_STRIP_WIDTH = 192
+_LEAST_STRIP_WIDTH = 32
+_MOST_STRIPS = 6
 _HAS_OPENBLAS = "openblas" in np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
+
+
+def is_blas_ready(x: Array) -> bool:
+    """Whether `x` is a NumPy array with strides that BLAS takes."""
+    return isinstance(x, np.ndarray) and x.itemsize in x.strides[-2:] and min(x.strides) > 0
 
 
 def for_products(x: Array) -> Array:
     """`x`, copied if its strides would keep NumPy from using BLAS."""
-    if isinstance(x, np.ndarray) and (x.itemsize not in x.strides[-2:] or min(x.strides) <= 0):
-        return np.ascontiguousarray(x)
-    return x
+    return np.ascontiguousarray(x) if isinstance(x, np.ndarray) and not is_blas_ready(x) else x
 
 
 def _in_chains(space: Space, total: Callable[..., Array], chain: int, *arrays: Array) -> Array:
@@ -49,6 +53,8 @@ def column_sums(space: Space, a: Array) -> Array:
             return np.ones((1, a.shape[-2]), a.dtype) @ a
         return space.xp.sum(a, axis=-2, keepdims=True)
 
+    if space.library == "torch":  # sums in a cascade by itself
+        return total(a)
     return _in_chains(space, total, _SUM_CHAIN if space.library == "numpy" else _SUM_CHAIN // 4, a)
 
 
@@ -67,12 +73,18 @@ def inner_products(space: Space, a: Array, b: Array) -> Array:
         return space.adjoint(a) @ b
     # Longer chains for wide arrays keep the partial products smaller than the arrays.
     chain = max(_PRODUCT_CHAIN, 2 * min(a.shape[-1], b.shape[-1]))
+    if not space.machine.is_accelerator and a.shape[-1] * b.shape[-1] >= 64**2:
+        chain *= 4  # a CPU's kernel for a large result works in blocks of its own
     return _in_chains(space, lambda a, b: space.adjoint(a) @ b, chain, a, b)
+
+
+def _narrowest_strip(space: Space) -> int:
+    return _LEAST_STRIP_WIDTH * (4 if space.machine.is_accelerator else 1)
 
 
 def _uses_strips(space: Space, width: int) -> bool:
     # NumPy sends aᵀa to syrk, which already does half the work.
-    return space.library != "numpy" and width >= 2 * _STRIP_WIDTH
+    return space.library != "numpy" and width >= _narrowest_strip(space) * 3
 
 
 def upper_products(space: Space, a: Array) -> Array:
@@ -80,7 +92,8 @@ def upper_products(space: Space, a: Array) -> Array:
     xp, width = space.xp, a.shape[-1]
     if not _uses_strips(space, width):
         return inner_products(space, a, a)
-    step = max(_STRIP_WIDTH, 64 * -(-width // (8 * 64)))
+    unit = _narrowest_strip(space)
+    step = unit * -(-width // (_MOST_STRIPS * unit))
     strips = []
     for start in range(0, width, step):
         strip = inner_products(space, a[..., start : min(start + step, width)], a[..., start:])

@@ -40,7 +40,7 @@ CPU = Machine(
     eigh_terms=(1e-6, 6e-8, 8e-11),
     step_seconds=3e-4,
     largest_eigh=46_000,  # LAPACK's 32-bit workspace index
-    elementwise_bytes=1 * _MB,
+    elementwise_bytes=4 * _MB,
     thin_product_bytes=8 * _MB,
     square_product_bytes=16 * _MB,
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import array_api_compat as compat
@@ -19,6 +19,8 @@ class Csr:
     columns: Array
     starts: Array
     shape: tuple[int, int]
+    # What depends only on where the values lie, kept for later passes. `with_values` shares it.
+    _layout: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, x: Any) -> Csr:
@@ -57,19 +59,37 @@ class Csr:
     def rows(self, start: int, stop: int) -> Csr:
         if stop - start == self.shape[0]:
             return self
-        first, last = int(self.starts[start]), int(self.starts[stop])
+        if (start, stop) not in self._layout:
+            self._layout[start, stop] = int(self.starts[start]), int(self.starts[stop]), {}
+        first, last, layout = self._layout[start, stop]
         starts = self.starts[start : stop + 1] - first
         shape = (stop - start, self.shape[1])
-        return Csr(self.values[first:last], self.columns[first:last], starts, shape)
+        return Csr(self.values[first:last], self.columns[first:last], starts, shape, layout)
 
     def transposed(self) -> Csr:
         """A sparse copy, whose row slices are this matrix's column slices."""
-        return Csr.of(self._native(transposed=True))
+        if self.space.library != "torch":
+            return Csr.of(self._native(transposed=True))
+        import torch
+
+        if "transposed" not in self._layout:
+            kind = self.starts.dtype
+            columns, order = torch.sort(self.columns, stable=True)
+            bounds = torch.arange(self.shape[1] + 1, dtype=kind, device=columns.device)
+            rows = self.spread_over_rows(
+                torch.arange(self.shape[0], dtype=kind, device=columns.device)
+            )
+            starts = torch.searchsorted(columns, bounds).to(kind)
+            self._layout["transposed"] = order.to(kind), rows.index_select(0, order), starts
+        order, rows, starts = self._layout["transposed"]
+        return Csr(self.values.index_select(0, order), rows, starts, self.shape[::-1])
 
     def times(self, dense: Array) -> Array:
         return self._native() @ dense
 
     def transposed_times(self, dense: Array) -> Array:
+        if self.space.library == "torch":  # which would sort the entries anew for each product
+            return self.transposed().times(dense)
         return self._native(transposed=True) @ dense
 
     def inner_products(self) -> Array:
@@ -84,12 +104,16 @@ class Csr:
     def spread_over_rows(self, per_row: Array) -> Array:
         """(n,) to one entry for each stored value."""
         space = self.space
+        if space.library == "torch":
+            return per_row.repeat_interleave(self.starts.diff(), output_size=self.values.shape[0])
         entries = space.cast(space.arange(self.values.shape[0]), self.starts.dtype)
         return per_row[space.xp.searchsorted(self.starts, entries, side="right") - 1]
 
     def spread_over_columns(self, per_column: Array) -> Array:
         """(d,) to one entry for each stored value."""
-        return per_column[self.columns]
+        if self.space.library == "torch":
+            return per_column.index_select(0, self.columns)
+        return per_column.take(self.columns)
 
     def _native(self, transposed: bool = False) -> Any:
         library = self.space.library
@@ -97,7 +121,7 @@ class Csr:
         if library == "torch":
             import torch
 
-            build = torch.sparse_csc_tensor if transposed else torch.sparse_csr_tensor
+            build = torch.sparse_csr_tensor
             values = self.values.resolve_conj()
             return build(self.starts, self.columns, values, shape, check_invariants=False)
         if library == "cupy":

@@ -66,6 +66,11 @@ class Block(ABC):
         """Values held for one row of every fit."""
         return math.prod(self.shape[:-2]) * self.shape[-1]
 
+    @property
+    def is_viewed(self) -> bool:
+        """Whether a tile can be multiplied where it lies, and so takes no memory."""
+        return False
+
     def count_rows(self) -> int:
         """Rows that have any weight; the most in any fit of a stack."""
         if self.weights is None or self.n_rows == 0:
@@ -115,7 +120,7 @@ class Block(ABC):
             raise ValueError(f"The data has an infinity (inf) at {place}. Remove or replace it.")
 
     def is_near_zero(self, typical_row: Array) -> bool:
-        """Whether every column seems to lie within a deviation of zero, and so needs no shift."""
+        """Whether the mean seems so small beside the spread that the rows need no shift."""
         return False
 
     @abstractmethod

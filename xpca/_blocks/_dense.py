@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import _backend
 from .._backend import Array, Space
-from .._linalg import nonzero
+from .._linalg import nonzero, row_sum
 from ._base import Block, Origin, unravel
 
 _ALL = slice(None)
@@ -33,6 +33,10 @@ class DenseBlock(Block):
         self.weights = weights
         self.origin = origin
         self._kept = kept  # (..., r, 1); other rows read as zeros
+
+    @property
+    def is_viewed(self) -> bool:
+        return _backend.is_blas_ready(self.values)
 
     def _read(self, rows: slice, columns: slice = _ALL) -> Array:
         values = self.values[..., rows, columns]
@@ -98,7 +102,10 @@ class DenseBlock(Block):
         if self.weights is not None or self.n_rows <= self.rows_in(space.machine.elementwise_bytes):
             return False  # not worth the look
         sample = self._sample().shifted(typical_row, None, space.dtype)
-        return bool(space.xp.all(space.abs2(typical_row) * sample.n_rows <= sample.squares()))
+        xp, offsets, spreads = space.xp, space.abs2(typical_row) * sample.n_rows, sample.squares()
+        # Without the shift, rounding errors at most double overall, and stay small in each column.
+        is_near = (offsets <= 7 * spreads) & (row_sum(space, offsets) <= row_sum(space, spreads))
+        return bool(xp.all(is_near))
 
     def typical_row(self, gain: Array | None) -> Array:
         space = self.space

@@ -49,7 +49,7 @@ class SparseBlock(Block):
     def product_rows(self, size: int, width: int) -> int:
         # Every tile costs a (d, width) result, so it must hold enough values to be worth one.
         values = max(size // (2 * self.space.itemsize), 32 * self.shape[1])
-        rows = max(1, int(values / max(self.stored_per_row, width)))
+        rows = max(1, int(values / max(self.stored_per_row, width, 1)))
         return _LONGEST_NARROW_SUM if 1 < rows / _LONGEST_NARROW_SUM < 8 else rows
 
     def slice(self, start: int, stop: int) -> SparseBlock:
@@ -117,6 +117,11 @@ class SparseBlock(Block):
         matrix = self.matrix.with_values(values)
         return matrix.transposed_times(self.space.cast(per_row, values.dtype)).mT
 
+    def _stored_weight(self, weights: Array) -> Array:
+        """(1, d): the weight of the rows in which each column has a value."""
+        ones = self.space.ones(self.matrix.values.shape, self.space.wide_real)
+        return self._column_totals(ones, weights)
+
     def typical_row(self, gain: Array | None) -> Array:
         space = self.space
         tiles = (tile.shifted(None, gain, space.wide) for tile in self._sparse_tiles())
@@ -147,7 +152,7 @@ class SparseBlock(Block):
         if shift is not None:
             owed = space.cast(shift, dtype)
             counted = space.cast(self._row_weights() > 0, space.wide_real)
-            stored = self._column_totals(space.ones(values.shape, space.wide_real), counted)
+            stored = self._stored_weight(counted)
             is_full = stored == xp.sum(counted)
             if xp.any(is_full):
                 values = values - matrix.spread_over_columns(xp.where(is_full, owed, 0)[0, :])
@@ -165,12 +170,12 @@ class SparseBlock(Block):
 
     def squares(self) -> Array:
         space, values, weights = self.space, self.matrix.values, self._row_weights()
-        squares = self._column_totals(space.abs2(values), weights)
         if self._owed is None:
-            return squares
-        stored_sums = self._column_totals(values, weights)
-        cross = space.real_part(space.conj(self._owed) * stored_sums)
-        return squares - 2 * cross + space.abs2(self._owed) * space.xp.sum(weights)
+            return self._column_totals(space.abs2(values), weights)
+        # Stored values and zeros are centred apart, so that nothing cancels.
+        centred = values - self.matrix.spread_over_columns(self._owed[0, :])
+        zeros = space.xp.sum(weights) - self._stored_weight(weights)
+        return self._column_totals(space.abs2(centred), weights) + space.abs2(self._owed) * zeros
 
     def scatter(self) -> Array:
         space, xp, matrix, owed = self.space, self.space.xp, self.matrix, self._owed

@@ -112,7 +112,7 @@ def _iterate(problem: Problem, goal: Goal, matrix: Array) -> Spectrum | None:
         return None
     tight = replace(goal, tol=min(goal.tol, _costs.matrix_tolerance(space)))
     operator = MatrixOperator(space, matrix)
-    outcome = lanczos(operator, tight, plan.width, problem.rng, math.inf, plan.budget, stride=2)
+    outcome = lanczos(operator, tight, plan.width, problem.rng, math.inf, plan.budget, stride=3)
     return outcome.spectrum if outcome is not None and outcome.spectrum.converged else None
 
 

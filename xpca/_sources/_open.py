@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from .. import _backend
 from .._blocks import Block, open_block
 from ._base import Reading, Source
@@ -13,8 +15,14 @@ from .frame import open_frame
 from .stored import StoredSource
 from .stream import StreamSource, is_batch
 
+# A mapped file beyond this size may not stay in memory, so its passes count as reads of a file.
+_MOST_CACHED_BYTES = 2**30
+
 
 def open_source(x: Any, reading: Reading) -> Source:
+    is_mapped = isinstance(x, np.memmap) and x.ndim == 2
+    if is_mapped and (x.nbytes > _MOST_CACHED_BYTES or reading.progress):
+        return StoredSource(x, reading)
     if _backend.is_array(x) or _backend.is_sparse(x):
         return _in_memory(
             open_block(_backend.detach(x), reading.weights, reading.leading_axes), reading
