@@ -77,6 +77,7 @@ def _svd_pullback(
 
 def _fit_pullback(parameters: Parameters, weights: Array | None, x: Array, by: Gradients) -> Array:
     space, xp = parameters.space, parameters.space.xp
+    assert parameters.dof is not None
     rows = xp.reshape(space.cast(x, space.dtype), (*parameters.leading, -1, parameters.n_features))
     if weights is None:
         weights = space.ones((*rows.shape[:-1], 1), space.wide_real)

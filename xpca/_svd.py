@@ -89,6 +89,11 @@ class SVDResult:
         return norm
 
 
+def _singular_values(parameters: Parameters) -> Array:
+    assert parameters.dof is not None
+    return parameters.deviations * parameters.dof**0.5
+
+
 def _frobenius(source: Source) -> tuple[Array, None]:
     data = Problem(source, _UNCENTRED).data
     norm = data.space.xp.sqrt(data.trace) * (1.0 if data.size is None else data.size)
@@ -98,7 +103,7 @@ def _frobenius(source: Source) -> tuple[Array, None]:
 def _spectral(source: Source) -> tuple[Array, Array]:
     """The largest singular value, and its axis (..., 1, d)."""
     largest = fit_source(source, replace(_UNCENTRED, count=1))
-    return (largest.deviations * largest.dof**0.5)[..., 0], largest.components
+    return _singular_values(largest)[..., 0], largest.components
 
 
 class _Difference(Source):
@@ -190,7 +195,7 @@ def _svd(a: Any, k: int | None, options: Options) -> SVDResult:
     space = source.space
     with _backend.precise(space):
         parameters = fit_source(source, options)
-        values = parameters.deviations * parameters.dof**0.5
+        values = _singular_values(parameters)
         images = source.reduce(partial(scores, parameters), partial(_join_rows, space), True)
         images = images / nonzero(space, values[..., None, :1])
         left, rows = _polished(space, images, parameters, np.random.default_rng(options.seed))
