@@ -28,7 +28,7 @@ def _finish(problem: Problem, solver: str, spectrum: Spectrum) -> Parameters:
     space, xp = data.space, data.space.xp
 
     def flat(row: Array, dtype: object = space.real) -> Array:
-        return xp.astype(row[..., 0, :], dtype)
+        return space.cast(row[..., 0, :], dtype)
 
     total, known = row_sum(space, values), values.shape[-1]
     squares = [values, total, data.diagonal]

@@ -56,10 +56,11 @@ def falling_eigh(space: Space, hermitian: Array) -> tuple[Array, Array]:
     """Eigenvalues (..., 1, m), largest first, and their vectors in columns."""
     xp = space.xp
     values, vectors = _backend.eigh(space, -hermitian)
+    values = 0.0 - values[..., None, :]
     # LAPACK can fail by returning NaN.
-    if not xp.all(xp.isfinite(vectors * values[..., None, :])):
+    if not xp.all(xp.isfinite(vectors * values)):
         raise np.linalg.LinAlgError('The eigensolver failed on this data; try solver="svd".')
-    return 0.0 - values[..., None, :], vectors
+    return values, vectors
 
 
 def graded_eigh(space: Space, products: Array) -> tuple[Array, Array]:
@@ -154,4 +155,4 @@ def leading_phases(space: Space, rows: Array) -> Array:
 def signed_rows(space: Space, vectors: Array) -> Array:
     """Eigenvectors (..., d, k) as the rows of a result: conjugated, narrow, with signs fixed."""
     rows = space.adjoint(space.cast(vectors, space.dtype))
-    return rows * leading_phases(space, rows)
+    return _backend.contiguous(rows * leading_phases(space, rows))

@@ -48,8 +48,10 @@ class Model:
 
     def __init__(self, parameters: Parameters) -> None:
         # One layout, so that a model rounds alike before and after it is saved or moved.
-        with _backend.precise(parameters.space):
-            parameters = replace(parameters, components=_backend.contiguous(parameters.components))
+        if not _backend.is_compact(parameters.components):
+            with _backend.precise(parameters.space):
+                components = _backend.contiguous(parameters.components)
+            parameters = replace(parameters, components=components)
         for name in ARRAY_FIELDS:
             _backend.freeze(getattr(parameters, name))
         object.__setattr__(self, "_parameters", parameters)

@@ -11,6 +11,7 @@ import numpy as np
 
 SOLVERS = ("auto", "covariance", "gram", "svd", "randomized")
 RULES = ("mle", "gavish-donoho", "kaiser", "parallel")
+_PLAIN_TYPES = (str, int, np.bool_, type(None))
 
 
 @dataclass(frozen=True)
@@ -43,18 +44,18 @@ class Options:
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if not isinstance(value, str | int | np.bool_ | None) or value not in choices:
+    if not isinstance(value, _PLAIN_TYPES) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def check_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {value!r}.")
     return float(value)
 
 
 def check_integer(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
@@ -68,7 +69,7 @@ def parse_components(n_components: Any) -> tuple[int | None, float | None, str |
     if isinstance(n_components, str):
         check_choice("A rule for n_components", n_components, RULES)
         return None, None, n_components
-    if isinstance(n_components, int | numbers.Integral):
+    if isinstance(n_components, (int, numbers.Integral)):
         return check_integer("n_components", n_components, least=1), None, None
     if not 0 < check_number("n_components", n_components) <= 1:
         raise ValueError(

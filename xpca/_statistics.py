@@ -18,6 +18,7 @@ MISSING_ADVICE = 'Fill it in, or pass missing="drop" to leave out such rows or m
 # A shift is good enough while centring cancels no more than this factor of a sum of squares.
 _MOST_CANCELLATION = 16
 _MOST_SHIFTS = 4
+_FEW_CELLS = 4096
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,7 @@ def gather(block: Block, form: Form, wide: bool = False) -> Statistics | None:
     if rows == 0:
         return None
     space, xp = block.space, block.space.xp
-    shift, unit = block.typical_row(None), None
-    if block.is_near_zero(shift):
-        shift = None
-    is_range_checked = False
+    shift, unit, is_range_checked = _first_shift(block, wide), None, False
     for _ in range(_MOST_SHIFTS):
         statistics, raw_squares = _about_shift(block, form, wide, rows, shift, unit)
         is_centred = raw_squares <= _MOST_CANCELLATION * statistics.squares
@@ -71,6 +69,16 @@ def gather(block: Block, form: Form, wide: bool = False) -> Statistics | None:
             break
         shift = space.cast(statistics.mean + statistics.mean_rest, space.dtype)
     return statistics
+
+
+def _first_shift(block: Block, wide: bool) -> Array | None:
+    space = block.space
+    has_spare_digits = space.has_float64 and (wide or not space.can_widen)
+    is_plain = block.weights is None and not block.is_sparse
+    if has_spare_digits and is_plain and block.n_rows * block.stored_per_row <= _FEW_CELLS:
+        return space.cast(block.slice(0, 1).dense(), space.dtype)  # a repeat would cost little
+    typical = block.typical_row(None)
+    return None if block.is_near_zero(typical) else typical
 
 
 def _is_in_range(space: Space, squares: Array) -> Array:

@@ -57,8 +57,6 @@ def user_settings() -> Iterator[None]:
 
 
 def _settings(space: Space) -> AbstractContextManager[Any]:
-    # Overflow is found in the results and mended, so NumPy need not report it.
-    quiet = np.errstate(all="ignore")
     if space.library == "torch":
         return _torch_settings(space.device.type)
     if space.library == "cupy":
@@ -67,7 +65,8 @@ def _settings(space: Space) -> AbstractContextManager[Any]:
         import jax
 
         return jax.default_matmul_precision("highest")
-    return quiet
+    # Overflow is found in the results and mended, so NumPy need not report it.
+    return np.errstate(all="ignore")
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def column_sums(space: Space, a: Array) -> Array:
 
     def total(a: Array) -> Array:
         if space.library == "numpy":  # whose `sum` over rows is several times slower
-            return np.ones((1, a.shape[-2]), a.dtype) @ a
+            return space.ones((1, a.shape[-2]), a.dtype) @ a
         return space.xp.sum(a, axis=-2, keepdims=True)
 
     if space.library == "torch":  # sums in a cascade by itself
@@ -78,30 +78,36 @@ def inner_products(space: Space, a: Array, b: Array) -> Array:
     return _in_chains(space, lambda a, b: space.adjoint(a) @ b, chain, a, b)
 
 
+def quick_width(space: Space, width: int) -> int:
+    """How many vectors, `width` or more, to multiply a dense tile by. More can be faster."""
+    is_mkl = space.library == "torch" and not space.machine.is_accelerator
+    return 16 * -(-width // 16) if is_mkl else width
+
+
 def _narrowest_strip(space: Space) -> int:
     return _LEAST_STRIP_WIDTH * (4 if space.machine.is_accelerator else 1)
 
 
 def _uses_strips(space: Space, width: int) -> bool:
-    # NumPy sends aᵀa to syrk, which already does half the work.
-    return space.library != "numpy" and width >= _narrowest_strip(space) * 3
+    # NumPy sends aᵀa to syrk, which already does half the work. JAX cannot fill in an array.
+    return space.library not in ("numpy", "jax") and width >= _narrowest_strip(space) * 3
 
 
 def upper_products(space: Space, a: Array) -> Array:
     """aᴴa, right on and above the diagonal. `mirror` completes it, or a sum of several."""
-    xp, width = space.xp, a.shape[-1]
+    width = a.shape[-1]
     if not _uses_strips(space, width):
         return inner_products(space, a, a)
     unit = _narrowest_strip(space)
     step = unit * -(-width // (_MOST_STRIPS * unit))
-    strips = []
+    upper = None
     for start in range(0, width, step):
-        strip = inner_products(space, a[..., start : min(start + step, width)], a[..., start:])
-        strips.append(
-            xp.concat([space.zeros((*strip.shape[:-1], start), strip.dtype), strip], axis=-1)
-        )
-    dtype = xp.result_type(*strips)
-    return xp.concat([space.cast(strip, dtype) for strip in strips], axis=-2)
+        rows = slice(start, min(start + step, width))
+        strip = inner_products(space, a[..., rows], a[..., start:])
+        if upper is None:
+            upper = space.zeros((*strip.shape[:-2], width, width), strip.dtype)
+        upper[..., rows, start:] = space.cast(strip, upper.dtype)
+    return upper
 
 
 def mirror(space: Space, upper: Array) -> Array:

@@ -157,10 +157,21 @@ def to_floats(vector: Array) -> list[float]:
     return to_numpy(vector).tolist()
 
 
+def is_compact(x: Array) -> bool:
+    """Whether `x` is known to be in row-major order, and no view that keeps more alive."""
+    if isinstance(x, np.ndarray):
+        return x.flags.c_contiguous and x.flags.owndata
+    if not compat.is_torch_array(x):
+        return False
+    return x.is_contiguous() and x._base is None and not (x.is_conj() or x.is_inference())
+
+
 def contiguous(x: Array) -> Array:
     """`x` in row-major order, and not a view that keeps a larger array alive."""
+    if is_compact(x):
+        return x
     if isinstance(x, np.ndarray):
-        return x if x.flags.c_contiguous and x.flags.owndata else x.copy()
+        return x.copy()
     if compat.is_torch_array(x):
         return x.clone(memory_format=sys.modules["torch"].contiguous_format).resolve_conj()
     xp = space_of(x).xp

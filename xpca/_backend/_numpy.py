@@ -15,13 +15,25 @@ import numpy as np
 
 def _reduction(function: np.ufunc) -> Callable[..., Any]:
     def reduce(x: Any, *, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
-        return function.reduce(x, axis, dtype, None, keepdims)
+        return function.reduce(x, axis, dtype, keepdims=keepdims)
 
     return reduce
 
 
 def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
     return x.astype(dtype, copy=copy)
+
+
+def _take_along_axis(x: Any, indices: Any, *, axis: int = -1) -> Any:
+    if x.ndim == 2 and axis == -1:
+        return x[np.arange(len(x))[:, None], indices]
+    return np.take_along_axis(x, indices, axis)
+
+
+def _ones(shape: Any, *, dtype: Any = None, device: Any = None) -> Any:
+    ones = np.empty(shape, dtype)
+    ones.fill(1)
+    return ones
 
 
 namespace = ModuleType("numpy")
@@ -34,4 +46,6 @@ vars(namespace).update(
     any=_reduction(np.logical_or),
     argmax=np.ndarray.argmax,
     astype=_astype,
+    ones=_ones,
+    take_along_axis=_take_along_axis,
 )

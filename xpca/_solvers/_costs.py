@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from .._accuracy import default_tolerance
-from .._backend import Space
+from .._backend import Space, quick_width
 from .._sources import Source
 from ._forecast import typical_steps
 from ._goal import PROBES, SPARE_VECTORS
@@ -68,7 +68,7 @@ def pass_seconds(problem: Problem, width: int) -> float:
     source = problem.source
     space, machine = source.space, source.space.machine
     if source.stored_share is None:
-        products = 4 * _cells(source) * (width + 16) / _flops(space)
+        products = 4 * _cells(source) * (quick_width(space, width) + 16) / _flops(space)
     else:
         products = 4 * _cells(source) * source.stored_share * (width + 4) / machine.sparse_flops
     basis = expected_count(problem) + 4 * width

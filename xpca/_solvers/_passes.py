@@ -45,7 +45,11 @@ def products(
     centring: Centring, vectors: Array, wants_images: bool, wants_gram: bool, block: Block
 ) -> Terms:
     """With Y = X·vectors: XᴴY and the upper part of YᴴY, whichever are wanted."""
-    space = block.space
+    space, width = block.space, vectors.shape[-1]
+    padding = 0 if block.is_sparse or wants_gram else _backend.quick_width(space, width) - width
+    if padding:
+        zeros = space.zeros((*vectors.shape[:-1], padding), vectors.dtype)
+        vectors = space.xp.concat([vectors, zeros], axis=-1)
     owed = centring.rest @ space.cast(vectors, space.wide)
 
     def terms(tile: Block) -> Terms:
@@ -68,7 +72,7 @@ def products(
         return totals
     *gram, images, sums = totals
     images -= space.adjoint(centring.rest) * sums
-    return (*gram, images)
+    return (*gram, images[..., :width])
 
 
 def leftover(centring: Centring, multiplier: Array | None, axes: Array, block: Block) -> Terms:
