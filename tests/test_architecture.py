@@ -56,5 +56,6 @@ def test_the_table_lists_the_modules_that_exist():
     "path", [path for path in MODULES if parts(path)[0] in ALGORITHMS], ids=name
 )
 def test_algorithms_name_no_array_library(path):
-    pattern = r"^\s*(?:import|from) (?:torch|cupy|jax|scipy|dask)|\.library\b|is_(?:torch|cupy|jax|numpy)_"
+    imports = r"^\s*(?:import|from) (?:torch|cupy|jax|scipy|dask)"
+    pattern = imports + r"|\.library\b|is_(?:torch|cupy|jax|numpy)_"
     assert re.findall(pattern, path.read_text("utf-8"), re.M) == []

@@ -14,7 +14,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(
-    r"(?P<skip><!-- not run[^\n]*-->\s*)?```python\n(?P<code>.*?)```\n(\n?```text\n(?P<output>.*?)```)?",
+    r"(?P<skip><!-- not run[^\n]*-->\s*)?```python\n(?P<code>.*?)```\n"
+    r"(\n?```text\n(?P<output>.*?)```)?",
     re.DOTALL,
 )
 WITH_EXAMPLES = [

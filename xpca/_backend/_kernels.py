@@ -10,7 +10,7 @@ import numpy as np
 from ._space import Array, Space
 
 # A running float32 sum drifts in proportion to its length when values repeat, so long sums are
-# cut into chains of these lengths. OpenBLAS does that inside a matrix product; MKL and cuBLAS need not.
+# cut into chains of these lengths. OpenBLAS does that inside a product; MKL and cuBLAS may not.
 _SUM_CHAIN = 256
 _PRODUCT_CHAIN = 1024
 _LEAST_STRIP_WIDTH = 32
