@@ -145,6 +145,16 @@ def test_labels_need_not_be_text(index):
     assert model.feature_names == [str(label) for label in index]
     np.testing.assert_allclose(model.transform(frame.iloc[:, ::-1]), model.transform(X), atol=1e-12)
     assert xpca.center(frame).columns.equals(index)
+    assert model.reconstruct(frame).columns.equals(index)
+
+
+def test_probabilistic_pca_fills_a_frames_nulls(make):
+    holed = np.where(noise(*X.shape, seed=3) > 1.3, np.nan, X)
+    frame = make({n: [None if np.isnan(v) else v for v in c] for n, c in columns(holed).items()})
+    model = xpca.fit(frame, 2, missing="ppca")
+    filled = model.impute(frame)
+    assert (type(filled), labels(filled), model.feature_names) == (type(frame), NAMES, NAMES)
+    np.testing.assert_allclose(cells(filled), xpca.fit(holed, 2, missing="ppca").impute(holed))
 
 
 def test_kinds_of_number(make):

@@ -127,7 +127,7 @@ def warn_unless_converged(report: Report, max_passes: int | None) -> None:
     elif report.passes == 1:
         advice = (
             "one pass cannot resolve its smallest components. Ask for fewer, or pass rows that "
-            'can be read again, or use solver="svd" on a one-shot stream.'
+            'can be read again, or give xpca.fit the one-shot stream with solver="svd".'
         )
     else:
         advice = "its iteration did not settle. Ask for fewer components, or use another solver."

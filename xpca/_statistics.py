@@ -14,7 +14,9 @@ from ._sums import Terms, add_up, fold
 # What is kept of the centred rows X besides column norms: nothing, XᴴX, or an R with RᴴR = XᴴX.
 Form = Literal["diagonal", "scatter", "factor"]
 
-MISSING_ADVICE = 'Fill it in, or pass missing="drop" to leave out such rows or missing="ppca".'
+MISSING_ADVICE = (
+    'Fill it in, or give xpca.fit missing="drop" to leave out such rows, or missing="ppca".'
+)
 # A shift is good enough while centring cancels no more than this factor of a sum of squares.
 _MOST_CANCELLATION = 16
 _MOST_SHIFTS = 4

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from .. import _backend
-from .._backend import Array
-from .._blocks import Block, DenseBlock
+from .._backend import Array, Space
+from .._blocks import Block, DenseBlock, SparseBlock
 from .._parameters import Parameters
 
 
@@ -17,7 +18,7 @@ def by_tiles(block: Block, function: Callable[[Block], Array], rows: int | None 
     is_recorded = isinstance(block, DenseBlock) and _backend.needs_gradient(block.values)
     if is_recorded or block.n_rows <= rows:
         return function(block.slice(0, block.n_rows))
-    return block.space.xp.concat(list(block.map_tiles(function, rows)), axis=-2)
+    return _backend.join_rows(block.space, block.map_tiles(function, rows), block.n_rows)
 
 
 def centred(parameters: Parameters, tile: Block) -> Block:
@@ -47,12 +48,24 @@ def restoration(parameters: Parameters, whiten: bool) -> Array:
 
 
 def scores(parameters: Parameters, block: Block, whiten: bool = False) -> Array:
-    space = block.space
+    space, count = block.space, parameters.n_components
     matrix = space.cast(projection(parameters, whiten), space.dtype)
-    rows = block.product_rows(space.machine.elementwise_bytes, parameters.n_components)
-    return by_tiles(
-        block, lambda tile: space.cast(centred(parameters, tile).times(matrix), space.dtype), rows
-    )
+    rows = block.product_rows(space.machine.elementwise_bytes, count)
+    if isinstance(block, SparseBlock):
+        return by_tiles(block, _sparse_scorer(parameters, space, matrix), rows)
+    if block.n_rows > rows and not _backend.needs_gradient(block.dense()):
+        matrix = _backend.pad_to_quick_width(space, matrix)
+    return by_tiles(block, lambda tile: centred(parameters, tile).times(matrix)[..., :count], rows)
+
+
+def _sparse_scorer(parameters: Parameters, space: Space, matrix: Array) -> Callable[[Any], Array]:
+    matrix, mean = _backend.contiguous(matrix), parameters.mean[None, :]
+    if not space.xp.all(space.xp.abs(mean) / parameters.scale <= parameters.feature_deviations):
+        matrix = space.cast(matrix, space.wide)
+        return lambda tile: space.cast(centred(parameters, tile).times(matrix), space.dtype)
+    # No mean is over a deviation from zero, so nothing cancels when it is taken from the product.
+    owed = space.cast(space.cast(mean, space.wide) @ space.cast(matrix, space.wide), space.dtype)
+    return lambda tile: space.cast(tile.for_row_sums().times(matrix), space.dtype) - owed
 
 
 def restore(parameters: Parameters, block: Block, whiten: bool = False) -> Array:

@@ -1,16 +1,18 @@
 """All that the Array API standard lacks. Only this package tells array libraries apart."""
 
+from ._decompositions import eigh, svd
 from ._guard import precise, user_settings
 from ._kernels import (
     column_squares,
     column_sums,
-    eigh,
     for_products,
     inner_products,
     is_blas_ready,
+    join_rows,
     mirror,
+    pad_to_quick_width,
     quick_width,
-    svd,
+    subtract_row,
     upper_products,
 )
 from ._libraries import (
@@ -35,6 +37,7 @@ from ._libraries import (
 from ._machine import Machine, memory_bytes
 from ._space import Array, Space, space_of
 from ._sparse import Csr
+from ._threads import map_in_threads
 
 __all__ = [
     "Array",
@@ -58,14 +61,18 @@ __all__ = [
     "is_sparse",
     "is_stored",
     "is_traced",
+    "join_rows",
+    "map_in_threads",
     "memory_bytes",
     "mirror",
     "needs_gradient",
+    "pad_to_quick_width",
     "plain_array",
     "precise",
     "quick_width",
     "require",
     "space_of",
+    "subtract_row",
     "svd",
     "to_floats",
     "to_numpy",

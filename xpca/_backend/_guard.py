@@ -82,6 +82,8 @@ def _torch_settings(device_type: str) -> Iterator[None]:
             stack.enter_context(torch.no_grad())
         backend = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
         stack.enter_context(_ieee_products(backend.matmul))
+        if device_type == "cpu":  # where some products are convolutions
+            stack.enter_context(_ieee_products(backend.conv))
         yield
 
 

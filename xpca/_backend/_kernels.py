@@ -1,12 +1,13 @@
-"""Products and decompositions whose best form differs between back ends."""
+"""Sums and products whose best form differs between back ends."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
+from . import _onednn
 from ._space import Array, Space
 
 # A running float32 sum drifts in proportion to its length when values repeat, so long sums are
@@ -15,6 +16,7 @@ _SUM_CHAIN = 256
 _PRODUCT_CHAIN = 1024
 _LEAST_STRIP_WIDTH = 32
 _MOST_STRIPS = 6
+_LONG_ROW = 4096
 _HAS_OPENBLAS = "openblas" in np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
 
 
@@ -45,26 +47,60 @@ def _in_chains(space: Space, total: Callable[..., Array], chain: int, *arrays: A
     return result if whole == rows else result + total(*(a[..., whole:, :] for a in arrays))
 
 
+def _is_packed(a: Array) -> bool:
+    """Whether `a` is a NumPy matrix whose rows can be laid end to end without a copy."""
+    return isinstance(a, np.ndarray) and a.ndim == 2 and a.flags.c_contiguous
+
+
+def _column_totals(space: Space, total: Callable[[Array], Array], a: Array) -> Array:
+    """`_in_chains` for NumPy. Chains side by side make one long row, and so one call of BLAS."""
+    rest = a.shape[-2] % _SUM_CHAIN
+    if a.shape[-2] < 2 * _SUM_CHAIN or not _is_packed(a):
+        return _in_chains(space, total, _SUM_CHAIN, a)
+    parts = total(a[rest:].reshape(_SUM_CHAIN, -1)).reshape(-1, a.shape[1])
+    result = parts.sum(axis=0, keepdims=True, dtype=np.promote_types(parts.dtype, "f8"))
+    return result + total(a[:rest]) if rest else result
+
+
 def column_sums(space: Space, a: Array) -> Array:
     """(..., r, d) to (..., 1, d)."""
-
-    def total(a: Array) -> Array:
-        if space.library == "numpy":  # whose `sum` over rows is several times slower
-            return space.ones((1, a.shape[-2]), a.dtype) @ a
-        return space.xp.sum(a, axis=-2, keepdims=True)
-
-    if space.library == "torch":  # sums in a cascade by itself
-        return total(a)
-    return _in_chains(space, total, _SUM_CHAIN if space.library == "numpy" else _SUM_CHAIN // 4, a)
+    if space.library == "numpy":  # whose `sum` over rows is several times slower
+        return _column_totals(space, lambda a: space.ones((1, a.shape[-2]), a.dtype) @ a, a)
+    total = partial(space.xp.sum, axis=-2, keepdims=True)
+    # torch sums in a cascade by itself.
+    return total(a) if space.library == "torch" else _in_chains(space, total, _SUM_CHAIN // 4, a)
 
 
 def column_squares(space: Space, a: Array) -> Array:
     """Squared column norms: (..., r, d) to (..., 1, d)."""
     if space.library != "numpy" or space.is_complex:
         return column_sums(space, space.abs2(a))
-    return _in_chains(
-        space, lambda a: np.einsum("...ij,...ij->...j", a, a)[..., None, :], _SUM_CHAIN, a
-    )
+    return _column_totals(space, lambda a: np.einsum("...ij,...ij->...j", a, a)[..., None, :], a)
+
+
+def subtract_row(a: Array, row: Array) -> Array:
+    """a − row. NumPy broadcasts a short row slowly, so it gets many laid end to end."""
+    if not _is_packed(a) or len(a) % _SUM_CHAIN or a.shape[1] >= _LONG_ROW or row.ndim > 2:
+        return a - row
+    copies = min(_SUM_CHAIN, 1 << (_LONG_ROW // a.shape[1]).bit_length())
+    return (a.reshape(-1, copies * a.shape[1]) - np.tile(row, copies)).reshape(a.shape)
+
+
+def join_rows(space: Space, parts: Iterator[Array], n_rows: int) -> Array:
+    """`concat` along the rows. Where arrays can be filled in, only one part is held at a time."""
+    if space.library not in ("numpy", "torch", "cupy"):
+        return space.xp.concat(list(parts), axis=-2)
+    whole, start = None, 0
+    for part in parts:
+        if start == 0 and (part.shape[-2] == n_rows or getattr(part, "requires_grad", False)):
+            rest = list(parts)  # each assignment's gradient would be as large as the whole
+            return space.xp.concat([part, *rest], axis=-2) if rest else part
+        if whole is None:
+            shape = (*part.shape[:-2], n_rows, part.shape[-1])
+            whole = space.xp.empty(shape, dtype=part.dtype, device=space.device)
+        whole[..., start : start + part.shape[-2], :] = part
+        start += part.shape[-2]
+    return whole
 
 
 def inner_products(space: Space, a: Array, b: Array) -> Array:
@@ -84,6 +120,15 @@ def quick_width(space: Space, width: int) -> int:
     return 16 * -(-width // 16) if is_mkl else width
 
 
+def pad_to_quick_width(space: Space, vectors: Array) -> Array:
+    """`vectors` (..., d, w), then as many zero ones as `quick_width` asks for."""
+    padding = quick_width(space, vectors.shape[-1]) - vectors.shape[-1]
+    if not padding:
+        return vectors
+    zeros = space.zeros((*vectors.shape[:-1], padding), vectors.dtype)
+    return space.xp.concat([vectors, zeros], axis=-1)
+
+
 def _narrowest_strip(space: Space) -> int:
     return _LEAST_STRIP_WIDTH * (4 if space.machine.is_accelerator else 1)
 
@@ -100,6 +145,8 @@ def upper_products(space: Space, a: Array) -> Array:
         return inner_products(space, a, a)
     unit = _narrowest_strip(space)
     step = unit * -(-width // (_MOST_STRIPS * unit))
+    if _onednn.is_faster(space, a):
+        return _onednn.upper_products(a, step, _PRODUCT_CHAIN)
     upper = None
     for start in range(0, width, step):
         rows = slice(start, min(start + step, width))
@@ -114,29 +161,3 @@ def mirror(space: Space, upper: Array) -> Array:
     if not _uses_strips(space, upper.shape[-1]):
         return upper
     return space.xp.triu(upper) + space.adjoint(space.xp.triu(upper, k=1))
-
-
-def _decompose(space: Space, routine: Callable[[Array], Any], a: Array) -> tuple[Array, ...]:
-    if space.library == "torch" and space.device.type == "mps":  # has no dependable kernels
-        return tuple(part.to(space.device) for part in routine(a.cpu()))
-    return tuple(routine(a))
-
-
-def eigh(space: Space, a: Array) -> tuple[Array, Array]:
-    """Rising eigenvalues and their vectors. The standard leaves the order open."""
-    xp = space.xp
-    values, vectors = _decompose(space, xp.linalg.eigh, a)
-    if space.library not in ("numpy", "torch", "cupy", "jax"):
-        order = xp.argsort(values, axis=-1)
-        values = xp.take_along_axis(values, order, axis=-1)
-        order = xp.broadcast_to(order[..., None, :], vectors.shape)
-        vectors = xp.take_along_axis(vectors, order, axis=-1)
-    return values, vectors
-
-
-def svd(space: Space, a: Array) -> tuple[Array, ...]:
-    """The thin SVD."""
-    options: dict[str, Any] = {"full_matrices": False}
-    if space.library == "torch" and space.device.type == "cuda" and a.ndim == 2:
-        options["driver"] = "gesvd"  # the default, Jacobi, stops short of full precision
-    return _decompose(space, lambda a: space.xp.linalg.svd(a, **options), a)

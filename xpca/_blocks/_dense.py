@@ -137,7 +137,7 @@ class DenseBlock(Block):
         if gain is not None:
             values = values * space.cast(gain, dtype)
         if shift is not None:
-            values = values - space.cast(shift, dtype)
+            values = _backend.subtract_row(values, space.cast(shift, dtype))
         else:
             values = _backend.for_products(values)
         return DenseBlock(space, values, self.weights, self.origin)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from .._backend import Array, Csr, Space, precise
+from .._backend import Array, Csr, Space, map_in_threads
 from .._sums import add_up
 from ._base import Block, Origin
 from ._dense import DenseBlock
@@ -61,21 +58,7 @@ class SparseBlock(Block):
         is_dense_work = rows <= self.rows_in(self.space.machine.thin_product_bytes)
         if rows >= self.n_rows or is_dense_work or not self.matrix.is_single_threaded:
             return super().map_tiles(function, rows)
-        return self._map_in_threads(function, rows)
-
-    def _map_in_threads(self, function: Callable[[Block], T], rows: int) -> Iterator[T]:
-        def run(tile: Block) -> T:
-            with precise(self.space):
-                return function(tile)
-
-        workers = min(8, os.cpu_count() or 1)
-        waiting: deque[Future[T]] = deque()
-        with ThreadPoolExecutor(workers) as pool:
-            for tile in self.tiles(rows):  # `pool.map` would hold every result at once
-                waiting.append(pool.submit(run, tile))
-                if len(waiting) > workers:
-                    yield waiting.popleft().result()
-            yield from (future.result() for future in waiting)
+        return map_in_threads(function, self.tiles(rows))
 
     def _sparse_tiles(self) -> Iterator[SparseBlock]:
         rows = self.product_rows(self.space.machine.thin_product_bytes, 1)
@@ -158,6 +141,12 @@ class SparseBlock(Block):
                 values = values - matrix.spread_over_columns(xp.where(is_full, owed, 0)[0, :])
                 owed = xp.where(is_full, 0, owed)
         return SparseBlock(space, matrix.with_values(values), self.weights, self.origin, owed)
+
+    def for_row_sums(self) -> SparseBlock:
+        """The rows in a dtype that suffices for `times`, though not for sums down a column."""
+        space = self.space
+        dtype = space.wide if self.stored_per_row > _LONGEST_NARROW_SUM else space.dtype
+        return SparseBlock(space, self._as(dtype), self.weights, self.origin)
 
     def dense(self) -> Array:
         values = self.matrix.to_dense()

@@ -70,7 +70,7 @@ def pass_seconds(problem: Problem, width: int) -> float:
     if source.stored_share is None:
         products = 4 * _cells(source) * (quick_width(space, width) + 16) / _flops(space)
     else:
-        products = 4 * _cells(source) * source.stored_share * (width + 4) / machine.sparse_flops
+        products = 4 * _cells(source) * source.stored_share * (width + 32) / machine.sparse_flops
     basis = expected_count(problem) + 4 * width
     small = math.prod(source.leading) * _step_seconds(space, source.n_features, width, basis)
     return products + _read_seconds(source) + small + machine.step_seconds
@@ -188,7 +188,7 @@ def covariance_seconds(problem: Problem) -> float:
     if share is None:
         square += first_pass_seconds(source)
     else:  # in float64, and either made dense or multiplied entry by entry
-        by_entry = 100 * _cells(source) * order * share**2 / source.space.machine.sparse_flops
+        by_entry = 200 * _cells(source) * order * share**2 / source.space.machine.sparse_flops
         square = (
             by_entry if share < 0.02 else 2 * square + 4 * _sweep_seconds(source)
         ) + first_pass_seconds(source)

@@ -46,10 +46,8 @@ def products(
 ) -> Terms:
     """With Y = X·vectors: XᴴY and the upper part of YᴴY, whichever are wanted."""
     space, width = block.space, vectors.shape[-1]
-    padding = 0 if block.is_sparse or wants_gram else _backend.quick_width(space, width) - width
-    if padding:
-        zeros = space.zeros((*vectors.shape[:-1], padding), vectors.dtype)
-        vectors = space.xp.concat([vectors, zeros], axis=-1)
+    if not block.is_sparse and not wants_gram:
+        vectors = _backend.pad_to_quick_width(space, vectors)
     owed = centring.rest @ space.cast(vectors, space.wide)
 
     def terms(tile: Block) -> Terms:

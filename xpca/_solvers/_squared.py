@@ -11,7 +11,7 @@ from .._accuracy import RELATIVE_ERROR, allowance, default_tolerance
 from .._backend import Array, Space
 from .._linalg import diagonal, falling_eigh, row_sum
 from . import _costs
-from ._goal import Goal, Spectrum
+from ._goal import SPARE_VECTORS, Goal, Spectrum
 from ._lanczos import lanczos
 from ._problem import Problem
 from ._refine import Measurable, refine
@@ -107,7 +107,9 @@ def _relative_error(space: Space) -> float:
 def _iterate(problem: Problem, goal: Goal, matrix: Array) -> Spectrum | None:
     """A few eigenpairs by iteration, where that is faster than finding all."""
     space = goal.space
-    plan = _costs.plan_matrix_iteration(space, matrix.shape, goal.count)
+    # A fraction may take only a few components. If not, the forecast soon ends the try.
+    count = goal.count or (SPARE_VECTORS if goal.fraction != 1 else None)
+    plan = _costs.plan_matrix_iteration(space, matrix.shape, count)
     if plan is None:
         return None
     tight = replace(goal, tol=min(goal.tol, _costs.matrix_tolerance(space)))

@@ -70,7 +70,7 @@ class _Columns:
     def axes(self, left_vectors: Array) -> Array:
         space = self.space
         left_vectors = left_vectors / space.xp.sqrt(nonzero(space, self.trace))
-        unscaled = space.xp.concat(list(self._times(left_vectors)), axis=-2)
+        unscaled = _backend.join_rows(space, self._times(left_vectors), self._data.dimension)
         # In order of size, this also clears each axis of what it caught from larger ones.
         return orthonormalize(space, unscaled, self._problem.rng)
 

@@ -94,10 +94,10 @@ def join_small(blocks: Iterator[Block]) -> Iterator[Block]:
 
 
 def _share_of_enough(block: Block) -> float:
-    """A block is large enough once it outweighs a tile and a d×d matrix, or fills its buffer."""
+    """A block is large enough once it outweighs its fixed costs and a d×d matrix."""
     width, space = block.shape[-1], block.space
     size = block.n_rows * block.stored_per_row * space.itemsize * (2 if block.is_sparse else 1)
-    least = min(space.machine.elementwise_bytes, 2 * _MOST_JOINED_BYTES)
+    least = min(space.machine.elementwise_bytes // 4, 2 * _MOST_JOINED_BYTES)
     return size / max(least, min(2 * width**2 * space.itemsize, _MOST_JOINED_BYTES))
 
 

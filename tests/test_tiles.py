@@ -1,0 +1,97 @@
+"""The kernels that only data of several tiles reaches."""
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+import xpca
+from xpca._backend import _onednn, _threads
+
+from .backends import host
+from .reference import assert_keeps_promise, cloud, noise, reference
+
+
+def exact_scores(model, x):
+    mean, scale, axes = (host(a).astype("f8") for a in (model.mean, model.scale, model.components))
+    return (x.astype("f8") - mean) / scale @ axes.T
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(("n", "d"), [(300_017, 7), (20_480, 130), (1100, 2100)])
+def test_transform_joins_its_tiles(backend, n, d, order):
+    x = np.asarray(noise(n, d) + 1000, "f4", order=order)
+    model = xpca.fit(backend(x[:50]), 3)
+    scores = host(model.transform(backend(x)))
+    assert scores.dtype == np.float32
+    np.testing.assert_allclose(scores, exact_scores(model, x), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("offset", [0, 1e5])
+@pytest.mark.parametrize("scale", [False, True])
+def test_sparse_scores_do_not_cancel(offset, scale):
+    x = (noise(9000, 300) * (noise(9000, 300, 1) > 1)).astype("f4")
+    x[:, 0] += offset
+    matrix = sparse.csr_array(x)
+    model = xpca.fit(matrix, 200, scale=scale)
+    scores = model.transform(matrix)
+    assert scores.dtype == np.float32
+    np.testing.assert_allclose(scores, exact_scores(model, x), rtol=0, atol=1e-5)
+
+
+def test_gradients_pass_through_every_tile():
+    torch = pytest.importorskip("torch")
+    x = noise(70_000, 20)
+    rows = torch.tensor(x[:30], requires_grad=True)
+    model = xpca.fit(rows, 2)
+    (tiled,) = torch.autograd.grad(model.transform(torch.tensor(x)).sum(), rows, retain_graph=True)
+    plain = (torch.tensor(x) - model.mean) @ model.components.T
+    torch.testing.assert_close(tiled, torch.autograd.grad(plain.sum(), rows)[0])
+
+
+@pytest.mark.parametrize("solver", ["covariance", "svd"])
+def test_a_large_stack_is_shared_out_in_order(solver):
+    x = (noise(3 * 170 * 20, 12) * np.arange(1, 3 * 170 * 20 + 1)[:, None]).reshape(3, 170, 20, 12)
+    model = xpca.fit(x, 2, leading_axes="batch", solver=solver)
+    _, values, axes = np.linalg.svd(x - x.mean(-2, keepdims=True), full_matrices=False)
+    np.testing.assert_allclose(model.singular_values, values[..., :2], rtol=1e-10)
+    np.testing.assert_allclose(np.abs(np.vecdot(model.components, axes[..., :2, :])), 1, rtol=1e-9)
+
+
+def test_the_number_of_threads_changes_no_bit(monkeypatch):
+    x = sparse.random_array((6000, 3000), density=0.1, dtype="f4", rng=0, format="csr")
+    x = x @ sparse.diags_array(np.arange(1, 3001, dtype="f4") ** -0.5)
+    results = []
+    for threads in (1, 3):
+        monkeypatch.setattr(_threads, "thread_count", lambda threads=threads: threads)
+        results.append(xpca.fit(x, 3, solver="randomized").components)
+    np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("repeats", [False, True], ids=["gaussian", "two values"])
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_products_by_convolution_keep_the_promise(monkeypatch, repeats, is_wide):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(_onednn, "_is_mkl_slow", lambda: True)
+    x = cloud(7000, np.arange(1, 401) ** -0.5)
+    x = (np.where(x > 0, 0.7, -0.1) if repeats else x).astype("f4")
+    x = x.T if is_wide else x
+    threads, conv = torch.get_num_threads(), torch.backends.mkldnn.conv
+    torch.set_num_threads(2)  # on one, torch keeps a 1×1 convolution from oneDNN
+    conv.fp32_precision = "bf16"
+    try:
+        model = xpca.fit(torch.tensor(x), 5, solver="gram" if is_wide else "covariance")
+        assert conv.fp32_precision == "bf16"
+    finally:
+        torch.set_num_threads(threads)
+        conv.fp32_precision = "none"
+    assert_keeps_promise(model, expected := reference(x))
+    np.testing.assert_allclose(model.singular_values, expected.singular_values[:5], rtol=1e-6)
+
+
+@pytest.mark.parametrize("decay", [0.1, 1.0])
+@pytest.mark.parametrize("fraction", [0.5, 0.9, 0.999])
+def test_a_fraction_of_a_large_matrix(backend, decay, fraction):
+    x = cloud(1500, np.arange(1, 601) ** -decay).astype("f4")
+    model, expected = xpca.fit(backend(x), fraction, solver="covariance"), reference(x)
+    assert_keeps_promise(model, expected)
+    assert model.n_components == np.searchsorted(np.cumsum(expected.ratios), fraction) + 1
