@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from .settings import Settings
 ACCURATE = 1e-4
 _PAUSE_SECONDS = 0.25  # OpenBLAS and OpenMP threads spin for up to 0.2 s after their last work
 _ENOUGH_REPEATS = 5
+_ROUNDS = 5
 
 
 class Skipped(Exception):
@@ -44,6 +46,7 @@ class Result:
     repeats: int = 0
     ratio: float | None = None  # the baseline's time over this one
     note: str = ""
+    call: Call | None = field(default=None, repr=False)  # until it joins a comparison
 
     @property
     def is_accurate(self) -> bool:
@@ -66,6 +69,7 @@ class Comparison:
     def __post_init__(self) -> None:
         baseline = self.find(self.baseline)
         for result in self.results:
+            result.call = None  # which holds the data
             if baseline and result.seconds:
                 result.ratio = baseline.seconds / result.seconds
 
@@ -104,10 +108,10 @@ def measure(
 
 def _measure(name: str, entry: Entry, expected: np.ndarray | None, settings: Settings) -> Result:
     """The best of a few calls after a warm-up. A call of over twice the budget is made once."""
-    gc.collect(1)
-    time.sleep(min(_PAUSE_SECONDS * settings.size, settings.budget / 4))
+    _pause(settings)
     (output, first), peak = entry.meter(lambda: timed(entry.call))
     result = Result(name, first, memory=peak, repeats=1, note=entry.describe(output))
+    result.call = entry.call
     if entry.variances is not None and expected is not None:
         result.error = worst_error(entry.variances(output), expected)
     del output
@@ -120,3 +124,28 @@ def _measure(name: str, entry: Entry, expected: np.ndarray | None, settings: Set
         times.append(timed(entry.call)[1])
     result.seconds, result.repeats = min(times), len(times)
     return result
+
+
+def _pause(settings: Settings) -> None:
+    gc.collect(1)
+    time.sleep(min(_PAUSE_SECONDS * settings.size, settings.budget / 4))
+
+
+def in_turns(results: list[Result], settings: Settings) -> list[Result]:
+    """Times the contenders again, round by round, so that a slow spell of the machine hits all.
+
+    Each time becomes the median of the rounds' best. A call of over five budgets is not repeated.
+    """
+    rounds = {r.call: [] for r in results if r.call and r.seconds < 5 * settings.budget}
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(_ROUNDS):
+            for call, bursts in rounds.items():
+                _pause(settings)
+                bursts.append([timed(call)[1]])
+                while sum(bursts[-1]) < settings.budget / 3:
+                    bursts[-1].append(timed(call)[1])
+    for result in results:
+        if bursts := rounds.get(result.call):
+            result.seconds = statistics.median(map(min, bursts))
+            result.repeats = sum(map(len, bursts))
+    return results

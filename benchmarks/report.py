@@ -10,6 +10,8 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
+from threadpoolctl import threadpool_info
+
 from .measure import Comparison, Result
 from .settings import Settings
 
@@ -80,6 +82,9 @@ def machine(settings: Settings) -> dict[str, object]:
         "processor": model[1] if model else platform.machine(),
         "cores": os.cpu_count(),
         "python": platform.python_version(),
+        "openblas kernels": next(
+            (p["architecture"] for p in threadpool_info() if p["internal_api"] == "openblas"), None
+        ),
         **{name: versions[name] for name in _PACKAGES if name in versions},
     }
     if settings.device.startswith("cuda"):

@@ -7,7 +7,7 @@ from functools import partial
 
 from .. import contenders, search
 from ..contenders import LOWRANK, PRODUCT_FLOOR, READ_FLOOR, SKLEARN, XPCA, XPCA_TORCH
-from ..measure import Comparison, Result, measure
+from ..measure import Comparison, Result, in_turns, measure
 from ..settings import Settings
 from ..workloads import WORKLOADS, Workload, load
 
@@ -19,7 +19,7 @@ def run(settings: Settings) -> Iterator[Comparison]:
         except (ImportError, OSError) as error:  # the embeddings are a download
             yield Comparison(name, name, remark=f"No data: {error}")
             continue
-        results = list(_results(workload, settings))
+        results = in_turns(list(_results(workload, settings)), settings)
         yield Comparison(name, workload.title, results, SKLEARN, workload.nbytes)
 
 

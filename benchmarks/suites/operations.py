@@ -21,7 +21,7 @@ from ..contenders import (
     describe_route,
     read_floor,
 )
-from ..measure import Comparison, Entry, measure
+from ..measure import Comparison, Entry, in_turns, measure
 from ..settings import Settings
 from ..workloads import Workload, load
 
@@ -44,6 +44,7 @@ def run(settings: Settings) -> Iterator[Comparison]:
             if "floors" in settings.peers:
                 entries[READ_FLOOR] = partial(read_floor, workload)
             results = [measure(*entry, expected, settings) for entry in entries.items()]
+            in_turns(results, settings)
             title = f"{operation}: {workload.title}"
             yield Comparison(f"{operation}-{name}", title, results, SKLEARN, workload.nbytes)
 

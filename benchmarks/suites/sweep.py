@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ..contenders import ours
-from ..measure import Comparison, Entry, Result, Skipped, fastest, measure
+from ..measure import Comparison, Entry, Result, Skipped, fastest, in_turns, measure
 from ..search import flop_rate
 from ..settings import Settings
 from ..workloads import Workload, synthetic
@@ -33,6 +33,8 @@ def run(settings: Settings) -> Iterator[Comparison]:
         auto = _measure("auto", workload, None, settings)
         rivals = [_measure(solver, workload, auto, settings) for solver in _SOLVERS if auto.seconds]
         best = fastest([rival for rival in rivals if _keeps_promise(rival, workload)])
+        if best:
+            in_turns([auto, best], settings)
         remark = "" if _keeps_promise(auto, workload) else "auto broke the accuracy promise. "
         if best:
             slowdowns[name] = auto.seconds / best.seconds
