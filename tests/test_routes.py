@@ -70,3 +70,14 @@ def test_a_slow_iteration_hands_over():
     assert_keeps_promise(model, reference(x))
     assert model.report.solver == "covariance"
     assert model.report.passes < xpca.fit(x, 5, solver="randomized").report.passes / 2
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": True}, {"center": False}], ids=list("dsc"))
+def test_a_steep_spectrum_is_foreseen_and_squared_once(options):
+    x = cloud(16_000, np.arange(1, 501) ** -3.0).astype("f4")
+    model = xpca.fit(x, 12, solver="covariance", **options)
+    assert_keeps_promise(model, reference(x, **options))
+    assert model.report.passes == 1
+    x[0, 7] = np.nan
+    with pytest.raises(ValueError, match="NaN at row 0, column 7"):
+        xpca.fit(x, 12, solver="covariance", **options)

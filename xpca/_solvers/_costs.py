@@ -182,6 +182,17 @@ def prefers_wide(problem: Problem, order: int) -> bool:
     return extra < 1e-3 or extra < 0.2 * _decomposition_seconds(problem, order)
 
 
+def glance_rows(problem: Problem) -> int:
+    """Rows enough to show how steep the spectrum is; 0 if a look at them would not pay."""
+    source, count, space = problem.source, problem.options.count, problem.source.space
+    if count is None or source.leading or not space.can_widen or space.machine.is_accelerator:
+        return 0
+    rows, order = 2 * count + 16, source.n_features
+    seconds = 4 * rows**2 * order / _flops(space) + space.machine.eigh_seconds(rows)
+    is_cheap = seconds + space.machine.step_seconds < 0.03 * _square_seconds(source, order)
+    return rows if is_cheap and rows <= _rows(source) else 0
+
+
 def covariance_seconds(problem: Problem) -> float:
     source, order = problem.source, problem.source.n_features
     square, share = _square_seconds(source, order), source.stored_share
