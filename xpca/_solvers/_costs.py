@@ -189,7 +189,8 @@ def glance_rows(problem: Problem) -> int:
         return 0
     rows, order = 2 * count + 16, source.n_features
     seconds = 4 * rows**2 * order / _flops(space) + space.machine.eigh_seconds(rows)
-    is_cheap = seconds + space.machine.step_seconds < 0.03 * _square_seconds(source, order)
+    square = _square_seconds(source, min(order, _rows(source)))
+    is_cheap = seconds + space.machine.step_seconds < 0.05 * square
     return rows if is_cheap and rows <= _rows(source) else 0
 
 

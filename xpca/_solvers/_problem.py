@@ -20,6 +20,7 @@ class Problem:
         self.source = source
         self.options = options
         self.passes = Passes(source, options.max_passes)
+        self.is_steep: bool | None = None  # once a few rows have been looked at
         self._data: Data | None = None
         if source.n_rows is not None and source.n_rows < 1:
             raise _too_few_rows(0, options.ddof)

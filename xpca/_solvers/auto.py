@@ -7,6 +7,7 @@ import math
 from .._backend import memory_bytes
 from .._sources import Source
 from . import _costs, covariance, gram, randomized, svd
+from ._glance import seems_steep
 from ._goal import Spectrum
 from ._problem import Problem
 
@@ -17,6 +18,8 @@ _SOLVERS = {
     "randomized": randomized.solve,
 }
 _ALWAYS_SMALL = 128
+_NEAR_TIE = 0.85
+_WIDE_SLOWDOWN = 1.5
 
 
 def solve(problem: Problem) -> tuple[str, Spectrum]:
@@ -34,7 +37,7 @@ def solve(problem: Problem) -> tuple[str, Spectrum]:
         problem.read("diagonal")  # counts the rows, on which the other routes depend
     name, seconds = _best_direct(problem)
     if _may_iterate(problem, name):
-        spectrum = randomized.attempt(problem, seconds)
+        spectrum = randomized.attempt(problem, _iteration_budget(problem, seconds))
         if spectrum is not None:
             return "randomized", spectrum
     if name is None:
@@ -60,6 +63,14 @@ def _best_direct(problem: Problem) -> tuple[str | None, float]:
     if name == "covariance" and _needs_one_exact_pass(problem):
         name = "svd"
     return name, seconds.get(name, math.inf)
+
+
+def _iteration_budget(problem: Problem, direct_seconds: float) -> float:
+    """A near tie goes to the direct route, unless the data is so steep that it would be slow."""
+    guess = min(_costs.iteration_seconds(problem), _costs.davidson_seconds(problem))
+    if guess < _NEAR_TIE * direct_seconds:
+        return direct_seconds
+    return _WIDE_SLOWDOWN * direct_seconds if seems_steep(problem) else 0.0
 
 
 def _needs_one_exact_pass(problem: Problem) -> bool:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from .._blocks import DenseBlock
-from .._linalg import column_norms, falling_eigh, nonzero, self_products
 from .._statistics import gather
 from . import _costs
 from ._data import Data
+from ._glance import seems_steep
 from ._goal import Spectrum
 from ._problem import Problem
-from ._squared import LEAST_LEFTOVER, decompose, has_clear_leftover, is_resolved, solve_squared
+from ._squared import decompose, has_clear_leftover, is_resolved, solve_squared
 
 
 def solve(problem: Problem) -> Spectrum:
@@ -17,26 +16,8 @@ def solve(problem: Problem) -> Spectrum:
     if not wide and problem.passes.left < 2 and problem.source.space.can_widen:
         # With no second chance, narrow products are used only where they plainly suffice.
         wide = not is_head_resolved(problem)
-    wide = wide or _seems_steep(problem)
+    wide = wide or seems_steep(problem)
     return solve_squared(problem, lambda wide: problem.read("scatter", wide), wide)
-
-
-def _seems_steep(problem: Problem) -> bool:
-    """Whether a few rows suggest that narrow products would only have to be repeated wide."""
-    block, options, rows = problem.source.block, problem.options, _costs.glance_rows(problem)
-    if not rows or not isinstance(block, DenseBlock):
-        return False
-    space, sample = block.space, block.every(block.n_rows // rows)
-    shift = sample.typical_row(None) if options.center else None
-    values = sample.shifted(shift, None, space.wide).dense()
-    if options.scale:
-        values = values / nonzero(space, column_norms(space, values))
-    products = self_products(space, space.adjoint(values))
-    if not space.xp.all(space.xp.isfinite(products)):
-        return False  # the first pass says where
-    spectrum = falling_eigh(space, products)[0]
-    leftover = space.xp.sum(spectrum[:, options.count :])
-    return bool(leftover < LEAST_LEFTOVER * space.eps * space.xp.sum(spectrum))
 
 
 def is_head_resolved(problem: Problem) -> bool:

@@ -10,6 +10,7 @@ from .._backend import Array
 from .._linalg import diagonal, nonzero, orthonormalize
 from .._sums import add_up
 from . import _costs
+from ._glance import seems_steep
 from ._goal import Spectrum
 from ._problem import Problem
 from ._squared import solve_squared
@@ -79,7 +80,9 @@ def solve(problem: Problem) -> Spectrum:
     assert problem.source.n_rows is not None
     is_last_chance = problem.passes.left + problem.has_read <= LEAST_PASSES
     wide = problem.source.space.can_widen and (
-        is_last_chance or _costs.prefers_wide(problem, problem.source.n_rows)
+        is_last_chance
+        or _costs.prefers_wide(problem, problem.source.n_rows)
+        or seems_steep(problem)
     )
     spectrum = solve_squared(problem, lambda wide: _Columns(problem, wide), wide, reserved_passes=1)
     axes = _Columns(problem, wide=False).axes(spectrum.vectors[..., : spectrum.count])
