@@ -97,6 +97,21 @@ def test_nothing_changes_them(backend):
         moments.n_samples = 3
 
 
+@pytest.mark.parametrize("source", ["moments", "covariance"])
+def test_a_model_shares_no_memory_with_its_source(torch_backend, source):
+    x = torch_backend(X.astype("f8"))
+    moments, matrix, mean = Moments.of(x), xpca.covariance(x), x.mean(0)
+
+    def fit():
+        return xpca.fit(moments) if source == "moments" else xpca.fit_covariance(matrix, mean=mean)
+
+    model = fit()
+    for array in (model.mean, model.scale, model.components):
+        array.zero_()
+    np.testing.assert_allclose(host(fit().mean), X.mean(0, dtype="f8"), rtol=1e-12)
+    np.testing.assert_allclose(host(fit().explained_variance), reference(X).variances, rtol=1e-9)
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_they_pickle_and_merge_afterwards(backend, clone):
     x = X.astype("f4")

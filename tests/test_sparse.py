@@ -198,6 +198,19 @@ def test_the_models_other_methods_take_sparse_rows(library, csr):
         model.transform(csr(x[:, 1:]))
 
 
+@pytest.mark.parametrize("center", [True, False])
+def test_one_long_row_among_short_ones(csr, center):
+    x = np.zeros((300, 100_000), "f4")
+    x[0], x[np.arange(1, 300), np.arange(1, 300)] = 0.1, 1
+    model = xpca.fit(csr(x), 1, center=center)
+    axes, mean = host(model.components).astype("f8"), host(model.mean).astype("f8")
+    exact = x[:2] @ axes.T - mean @ axes.T
+    np.testing.assert_allclose(host(model.transform(csr(x)))[0], exact[0], rtol=1e-6)
+    rows = x - x.mean(0, dtype="f8") * center
+    largest = np.linalg.eigvalsh(rows @ rows.T)[-1] ** 0.5
+    np.testing.assert_allclose(host(model.singular_values), largest, rtol=5e-5)
+
+
 def test_building_blocks(csr):
     x = counts()
     np.testing.assert_allclose(host(xpca.covariance(csr(x))), np.cov(x.T), atol=1e-12)

@@ -1,5 +1,8 @@
 """The kernels that only data of several tiles reaches."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -65,6 +68,21 @@ def test_the_number_of_threads_changes_no_bit(monkeypatch):
         monkeypatch.setattr(_threads, "thread_count", lambda threads=threads: threads)
         results.append(xpca.fit(x, 3, solver="randomized").components)
     np.testing.assert_array_equal(*results)
+
+
+def test_a_thread_that_outlives_the_main_one_can_fit():
+    program = """
+import threading, numpy as np, xpca
+from xpca._backend import _threads
+_threads.thread_count = lambda: 2
+def work():
+    threading.main_thread().join()
+    print(list(_threads.map_in_threads(abs, [-1, -2])))
+    print(xpca.fit(np.arange(4e6).reshape(-1, 4), 1).components.round(3).tolist())
+threading.Thread(target=work).start()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["[1, 2]", "[[0.5, 0.5, 0.5, 0.5]]"], done.stderr
 
 
 @pytest.mark.parametrize("repeats", [False, True], ids=["gaussian", "two values"])

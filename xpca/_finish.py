@@ -46,7 +46,7 @@ def _finish(problem: Problem, solver: str, spectrum: Spectrum) -> Parameters:
     return Parameters(
         components=signed_rows(space, spectrum.vectors[..., :count]),
         deviations=deviations[..., :count],
-        mean=flat(data.mean, space.dtype),
+        mean=xp.astype(data.mean[..., 0, :], space.dtype, copy=True),  # `Moments` may own it
         scale=space.ones(feature_deviations.shape, space.real)
         if data.scale is None
         else flat(data.scale),

@@ -53,6 +53,14 @@ class Csr:
         """SciPy's products use one core, and release the interpreter's lock."""
         return self.space.library == "numpy"
 
+    @property
+    def longest_row(self) -> int:
+        """The most values that one row stores."""
+        if "longest" not in self._layout:
+            lengths = self.starts[1:] - self.starts[:-1]
+            self._layout["longest"] = int(lengths.max()) if self.shape[0] else 0
+        return int(self._layout["longest"])
+
     def with_values(self, values: Array) -> Csr:
         return replace(self, values=values)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,6 +29,9 @@ def thread_count() -> int:
 def map_in_threads(function: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
     """In order, so that sums do not depend on the number of threads."""
     workers, errors = thread_count(), np.geterr()
+    if workers == 1 or not threading.main_thread().is_alive():  # after which pools take no work
+        yield from map(function, items)
+        return
     waiting: deque[Future[T]] = deque()
     with ThreadPoolExecutor(workers, initializer=lambda: np.seterr(**errors)) as pool:
         for item in items:  # `pool.map` would hold every result at once

@@ -65,6 +65,9 @@ class SparseBlock(Block):
         for start in range(0, self.n_rows, rows):
             yield self.slice(start, min(start + rows, self.n_rows))
 
+    def _has_long_rows(self) -> bool:
+        return self.shape[1] > _LONGEST_NARROW_SUM and self.matrix.longest_row > _LONGEST_NARROW_SUM
+
     def _as(self, dtype: Any) -> Csr:
         return self.matrix.with_values(self.space.cast(self.matrix.values, dtype))
 
@@ -125,8 +128,8 @@ class SparseBlock(Block):
         wide dtype absorbs what cancels when its shift is subtracted from a product.
         """
         space, xp = self.space, self.space.xp
-        has_long_sums = max(self.n_rows, self.stored_per_row) > _LONGEST_NARROW_SUM
-        if space.can_widen and (shift is not None or has_long_sums):
+        has_long_columns = self.n_rows > _LONGEST_NARROW_SUM
+        if space.can_widen and (shift is not None or has_long_columns or self._has_long_rows()):
             dtype = xp.result_type(dtype, space.wide)
         matrix = self._as(dtype)
         values, owed = matrix.values, None
@@ -145,7 +148,7 @@ class SparseBlock(Block):
     def for_row_sums(self) -> SparseBlock:
         """The rows in a dtype that suffices for `times`, though not for sums down a column."""
         space = self.space
-        dtype = space.wide if self.stored_per_row > _LONGEST_NARROW_SUM else space.dtype
+        dtype = space.wide if self._has_long_rows() else space.dtype
         return SparseBlock(space, self._as(dtype), self.weights, self.origin)
 
     def dense(self) -> Array:
