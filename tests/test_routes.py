@@ -7,6 +7,7 @@ import xpca
 from xpca._options import Options
 from xpca._solvers import Problem
 from xpca._solvers._davidson import davidson
+from xpca._solvers._lanczos import _Krylov
 from xpca._sources import Reading, open_source
 
 from .backends import host
@@ -81,3 +82,17 @@ def test_a_steep_spectrum_is_foreseen_and_squared_once(options):
     x[0, 7] = np.nan
     with pytest.raises(ValueError, match="NaN at row 0, column 7"):
         xpca.fit(x, 12, solver="covariance", **options)
+
+
+@pytest.mark.parametrize("solver", ["auto", "covariance"])
+@pytest.mark.parametrize("fraction", [0.999, 0.9999, 0.999999, 1 - 1e-10])
+def test_a_fraction_that_takes_many_components_is_not_iterated_for(
+    monkeypatch, dtype, solver, fraction
+):
+    steps, step = [], _Krylov.step
+    monkeypatch.setattr(_Krylov, "step", lambda *given: steps.append(step(*given)))
+    x = cloud(2000, 1 / np.arange(1, 901)).astype(dtype)
+    model = xpca.fit(x, fraction, solver=solver)
+    assert_keeps_promise(model, reference(x))
+    assert model.n_components > 300
+    assert len(steps) <= 12

@@ -13,6 +13,9 @@ from .._backend import Array
 from .._linalg import nonzero, row_sum
 from ._goal import Goal
 
+# Beyond this share of all components, the upkeep of the basis costs more than a direct route.
+_MOST_ITERATED_SHARE = 1 / 8
+
 
 def typical_steps(count: float, width: int, tol: float) -> float:
     """On eigenvalues that fall as 1/i, as those of much real data do."""
@@ -50,6 +53,8 @@ def steps_left(
 
     slope = min(4.0, max(0.1, math.log(max(fall, 1e-9)) / math.log((settled // 2) / settled)))
     count = goal.count or _count_to_reach(goal, settled, level, beyond, slope)
+    if goal.count is None and count > goal.limit * _MOST_ITERATED_SHARE:
+        return math.inf
     forecast = typical_steps(count, width, goal.tol) * slope**-0.25
     if bulk > 1:  # the wanted values lie among noise, with hardly a gap between them
         forecast = typical_steps(count, width, goal.tol) * 2 + 8
@@ -61,13 +66,19 @@ def steps_left(
 
 def _count_to_reach(goal: Goal, known: int, level: float, beyond: float, slope: float) -> int:
     """The components that a fraction takes, if values fall on from `level` by a power law."""
-    assert goal.fraction is not None
-    missing, count = goal.fraction - (1 - beyond), known
-    while missing > 0 and count < goal.limit:
+    if goal.share >= 1:  # all but the null ones, which a steep law soon reaches
+        null = (10 * goal.space.eps) ** 2
+        return int(min(goal.limit, known * max(1.0, level / null) ** (1 / slope)))
+    runs, count = [], known
+    while count < goal.limit:
         step = max(1, count // 8)
-        # The law may not fall so fast that the remaining values could not hold the rest.
-        value = max(
-            level * (count / known) ** -slope, (missing + 1 - goal.fraction) / (goal.limit - count)
-        )
-        missing, count = missing - step * value, count + step
+        runs.append((step, level * (count / known) ** -slope))
+        count += step
+    # The law may neither promise more than is left, nor fall so fast that it could not hold it.
+    excess = max(1.0, sum(step * value for step, value in runs) / max(beyond, goal.space.smallest))
+    left, count = beyond, known
+    for step, value in runs:
+        if left <= 1 - goal.share:
+            break
+        left, count = left - step * max(value / excess, left / (goal.limit - count)), count + step
     return count

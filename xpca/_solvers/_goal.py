@@ -40,6 +40,12 @@ class Goal:
         """That of an iterated eigenvalue. A loose `tol` loosens it too."""
         return RELATIVE_ERROR * max(1.0, self.tol / 1e-3) ** 2
 
+    @property
+    def share(self) -> float:
+        """The fraction, with room for the rounding of the finished model's ratios."""
+        assert self.fraction is not None
+        return self.fraction + 64 * self.space.eps
+
     def count_for(self, values: Array, trace: Array) -> int | None:
         """How many components are wanted; None if `values` are too few to tell.
 
@@ -48,11 +54,8 @@ class Goal:
         known = values.shape[-1]
         if self.count is not None:
             return self.count if known >= self.count else None
-        assert self.fraction is not None
         xp = self.space.xp
-        is_short = xp.cumulative_sum(values, axis=-1) < trace * (
-            self.fraction + 64 * self.space.eps
-        )
+        is_short = xp.cumulative_sum(values, axis=-1) < trace * self.share
         # No component is needed beyond a null one, however near 1 the fraction.
         is_short = is_short & ~is_null(self.space, xp.sqrt(values), 0.0, xp.sqrt(values[..., :1]))
         count = min(int(xp.max(xp.count_nonzero(is_short, axis=-1))) + 1, self.limit)
