@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import statistics
 import time
 import warnings
@@ -82,6 +83,15 @@ def timed(call: Call) -> tuple[Any, float]:
     return call(), time.perf_counter() - start
 
 
+def _repeat(call: Call, seconds: float, at_most: float = math.inf) -> list[float]:
+    """The times of calls made one after another, at least one, until either limit is reached."""
+    end = time.perf_counter() + seconds
+    times = [timed(call)[1]]
+    while time.perf_counter() < end and len(times) < at_most:
+        times.append(timed(call)[1])
+    return times
+
+
 def fastest(results: list[Result]) -> Result | None:
     return min((r for r in results if r.seconds), key=lambda r: r.seconds, default=None)
 
@@ -119,9 +129,9 @@ def _measure(name: str, entry: Entry, expected: np.ndarray | None, settings: Set
         return result
     if first < settings.budget and peak is not None:  # without what a library sets up once
         result.memory = entry.meter(entry.call)[1]
-    times = [timed(entry.call)[1]]
-    while sum(times) < (settings.budget if len(times) < _ENOUGH_REPEATS else settings.budget / 5):
-        times.append(timed(entry.call)[1])
+    times = _repeat(entry.call, settings.budget, at_most=_ENOUGH_REPEATS)
+    if (left := settings.budget / 5 - sum(times)) > 0:
+        times += _repeat(entry.call, left)
     result.seconds, result.repeats = min(times), len(times)
     return result
 
@@ -141,9 +151,7 @@ def in_turns(results: list[Result], settings: Settings) -> list[Result]:
         for _ in range(_ROUNDS):
             for call, bursts in rounds.items():
                 _pause(settings)
-                bursts.append([timed(call)[1]])
-                while sum(bursts[-1]) < settings.budget / 3:
-                    bursts[-1].append(timed(call)[1])
+                bursts.append(_repeat(call, settings.budget / 3))
     for result in results:
         if bursts := rounds.get(result.call):
             result.seconds = statistics.median(map(min, bursts))
