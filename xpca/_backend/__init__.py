@@ -13,6 +13,7 @@ from ._kernels import (
     pad_to_quick_width,
     quick_width,
     subtract_row,
+    upper_flops,
     upper_products,
 )
 from ._libraries import (
@@ -77,6 +78,7 @@ __all__ = [
     "to_floats",
     "to_numpy",
     "transfer",
+    "upper_flops",
     "upper_products",
     "user_settings",
 ]

@@ -138,13 +138,24 @@ def _uses_strips(space: Space, width: int) -> bool:
     return space.library not in ("numpy", "jax") and width >= _narrowest_strip(space) * 3
 
 
+def _strip_width(space: Space, width: int) -> int:
+    unit = _narrowest_strip(space)
+    return unit * -(-width // (_MOST_STRIPS * unit))
+
+
+def upper_flops(space: Space, width: int) -> int:
+    """What `upper_products` spends on each entry of its argument."""
+    if _uses_strips(space, width):
+        return width + _strip_width(space, width)  # the blocks on the diagonal are formed whole
+    return width if space.library == "numpy" else 2 * width
+
+
 def upper_products(space: Space, a: Array) -> Array:
     """aᴴa, right on and above the diagonal. `mirror` completes it, or a sum of several."""
     width = a.shape[-1]
     if not _uses_strips(space, width):
         return inner_products(space, a, a)
-    unit = _narrowest_strip(space)
-    step = unit * -(-width // (_MOST_STRIPS * unit))
+    step = _strip_width(space, width)
     if _onednn.is_faster(space, a):
         return _onednn.upper_products(a, step, _PRODUCT_CHAIN)
     upper = None

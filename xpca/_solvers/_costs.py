@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from .._accuracy import default_tolerance
-from .._backend import Space, quick_width
+from .._backend import Space, quick_width, upper_flops
 from .._sources import Source
 from ._forecast import typical_steps
 from ._goal import PROBES, SPARE_VECTORS
@@ -170,7 +170,7 @@ def _decomposition_seconds(problem: Problem, order: int) -> float:
 
 def _square_seconds(source: Source, order: int) -> float:
     """Forming the covariance or the Gram matrix."""
-    return _cells(source) * (order + 32) / _flops(source.space)
+    return _cells(source) * (upper_flops(source.space, order) + 32) / _flops(source.space)
 
 
 def prefers_wide(problem: Problem, order: int) -> bool:
