@@ -22,6 +22,20 @@ def test_all_components_give_the_data_back(backend, whiten, scale):
     np.testing.assert_allclose(host(model.inverse_transform(scores, whiten=whiten)), X, atol=1e-4)
 
 
+def test_scores_whose_sum_overflows_are_no_error(backend):
+    model = xpca.fit(backend(X.astype(np.float32)), 1)
+    rows = np.repeat(host(model.components) * 1e37, 100, axis=0).astype(np.float32)
+    np.testing.assert_allclose(host(model.transform(backend(rows))), 1e37, rtol=1e-5)
+
+
+@pytest.mark.parametrize("cells", [[np.nan], [np.inf], [np.inf, -np.inf]])
+def test_transform_finds_bad_cells_even_if_they_cancel(backend, cells):
+    rows = X.copy()
+    rows[7 : 7 + len(cells), 1] = cells
+    with pytest.raises(ValueError, match="row 7, column 1"):
+        xpca.fit(backend(X), 1).transform(backend(rows))
+
+
 def test_reconstruction_loses_the_discarded_variance(backend):
     x = backend(X)
     lost = ((host(xpca.fit(x, 2).reconstruct(x)) - X) ** 2).sum() / 99

@@ -99,8 +99,8 @@ class RowMap:
         with _backend.precise(self.space):
             block.space = self._result_space(block)
             result, xp = self.function(block), self.space.xp
-            # A bad cell spoils its row of the result, which is cheaper to search than the data.
-            if not _backend.is_traced(result) and not xp.all(xp.isfinite(result)):
+            # A bad cell spoils the sum of the result, so the data is searched only then.
+            if not _backend.is_traced(result) and not xp.isfinite(xp.sum(result)):
                 advice = 'Fill it in, or use a model fitted with missing="ppca".'
                 block.check_finite(advice, self.allows_nan)
             return result
