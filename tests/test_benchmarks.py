@@ -60,7 +60,7 @@ def test_fit_suite_reports_every_peer_and_draws(run, tmp_path):
     ("suite", "only", "count"),
     [
         ("operations", "tall,sparse", 4),
-        ("sweep", "flat-300x30000", 4),
+        ("sweep", "flat-300x30000", 5),
         ("scaling", "stream,memmap,h5py,sparse,capped", 9),
         ("gpu", "bfloat16,wide,stack", 3),
     ],

@@ -96,3 +96,17 @@ def test_a_fraction_that_takes_many_components_is_not_iterated_for(
     assert_keeps_promise(model, reference(x))
     assert model.n_components > 300
     assert len(steps) <= 12
+
+
+def test_a_fraction_that_takes_few_components_is_iterated_to_the_end(backend):
+    x = cloud(2000, np.arange(1, 1901) ** -0.5).astype("f4")
+    model = xpca.fit(backend(x), 0.55)
+    assert_keeps_promise(model, reference(x))
+    assert model.report.solver == "randomized"
+
+
+def test_a_few_rows_show_that_a_fraction_is_not_worth_iterating_for():
+    x = cloud(12_000, np.arange(1, 769) ** -0.3).astype("f4")
+    model = xpca.fit(x, 0.8)
+    assert_keeps_promise(model, reference(x))
+    assert (model.report.solver, model.report.passes) == ("covariance", 1)

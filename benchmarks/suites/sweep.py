@@ -17,7 +17,7 @@ from ..workloads import Workload, synthetic
 
 _SHAPES = ((200_000, 64), (40_000, 384), (12_000, 1024), (4000, 2500), (1500, 6000), (300, 30_000))
 _SPECTRA = {"steep": 1.5, "gentle": 0.5, "flat": 0}
-_COMPONENTS = (5, 50, 0.9)
+_COMPONENTS = (5, 50, 0.6, 0.9)
 _SOLVERS = ("covariance", "gram", "randomized", "svd")
 _MOST_SLOWDOWN = 1.3
 

@@ -14,6 +14,8 @@ from ._problem import Problem
 
 # Stands in for a number of rows that is not known yet.
 _MANY_ROWS = 10**6
+# On the way to a fraction each step is inspected, and the basis outgrows the guess.
+_FRACTION_SLOWDOWN = 1.5
 
 
 def _rows(source: Source) -> int:
@@ -43,7 +45,7 @@ def expected_count(problem: Problem) -> int:
     limit = min(_rows(source), source.n_features)
     if options.fraction is None:
         return options.count or limit
-    return max(1, int(limit * options.fraction**8 / 16))
+    return min(limit, max(problem.least_count, int(limit * options.fraction**8 / 16)))
 
 
 def _typical_steps(problem: Problem, width: int) -> float:
@@ -73,7 +75,8 @@ def pass_seconds(problem: Problem, width: int) -> float:
         products = 4 * _cells(source) * source.stored_share * (width + 32) / machine.sparse_flops
     basis = expected_count(problem) + 4 * width
     small = math.prod(source.leading) * _step_seconds(space, source.n_features, width, basis)
-    return products + _read_seconds(source) + small + machine.step_seconds
+    seconds = products + _read_seconds(source) + small + machine.step_seconds
+    return seconds if problem.options.fraction is None else _FRACTION_SLOWDOWN * seconds
 
 
 def _step_seconds(space: Space, dimension: int, width: int, basis: int) -> float:
@@ -182,16 +185,14 @@ def prefers_wide(problem: Problem, order: int) -> bool:
     return extra < 1e-3 or extra < 0.2 * _decomposition_seconds(problem, order)
 
 
-def glance_rows(problem: Problem) -> int:
-    """Rows enough to show how steep the spectrum is; 0 if a look at them would not pay."""
-    source, count, space = problem.source, problem.options.count, problem.source.space
-    if count is None or source.leading or not space.can_widen or space.machine.is_accelerator:
-        return 0
-    rows, order = 2 * count + 16, source.n_features
+def is_glance_cheap(problem: Problem, rows: int) -> bool:
+    """Whether the spectrum of so many rows costs little beside a direct route."""
+    source, space, order = problem.source, problem.source.space, problem.source.n_features
+    if source.leading or not space.can_widen or space.machine.is_accelerator:
+        return False
     seconds = 4 * rows**2 * order / _flops(space) + space.machine.eigh_seconds(rows)
     square = _square_seconds(source, min(order, _rows(source)))
-    is_cheap = seconds + space.machine.step_seconds < 0.05 * square
-    return rows if is_cheap and rows <= _rows(source) else 0
+    return rows <= _rows(source) and seconds + space.machine.step_seconds < 0.05 * square
 
 
 def covariance_seconds(problem: Problem) -> float:

@@ -14,12 +14,19 @@ from .._linalg import nonzero, row_sum
 from ._goal import Goal
 
 # Beyond this share of all components, the upkeep of the basis costs more than a direct route.
-_MOST_ITERATED_SHARE = 1 / 8
+_MOST_ITERATED_SHARE = 1 / 6
 
 
 def typical_steps(count: float, width: int, tol: float) -> float:
     """On eigenvalues that fall as 1/i, as those of much real data do."""
     return 2 + 3 * max(0.3, math.log10(tol) / -3) + 2.4 * count / width
+
+
+def first_forecast_step(goal: Goal, budget: float) -> float:
+    """Early Ritz values fall too fast, which overstates manyfold what a fraction takes."""
+    if budget == math.inf:
+        return math.inf
+    return 2 if goal.count else min(8, 3 + budget // 32)
 
 
 def steps_left(

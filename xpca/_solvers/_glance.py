@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._backend import Array
 from .._blocks import DenseBlock
 from .._linalg import column_norms, falling_eigh, nonzero, self_products
 from . import _costs
@@ -17,9 +18,30 @@ def seems_steep(problem: Problem) -> bool:
 
 
 def _is_sample_steep(problem: Problem) -> bool:
-    block, options, rows = problem.source.block, problem.options, _costs.glance_rows(problem)
-    if not rows or not isinstance(block, DenseBlock):
+    space, count = problem.source.space, problem.options.count
+    values = None if count is None else _sample_spectrum(problem, [2 * count + 16])
+    if values is None:
         return False
+    return bool(space.xp.sum(values[:, count:]) < LEAST_LEFTOVER * space.eps * space.xp.sum(values))
+
+
+def least_count(problem: Problem) -> int:
+    """How many components a fraction takes of a few rows. Of all rows it seldom takes fewer."""
+    xp, fraction, block = problem.source.space.xp, problem.options.fraction, problem.source.block
+    if fraction is None or block is None or block.weights is not None:
+        return 1
+    values = _sample_spectrum(problem, [512, 256, 128, 64])
+    if values is None:
+        return 1
+    return 1 + int(xp.count_nonzero(xp.cumulative_sum(values, axis=-1) < fraction * xp.sum(values)))
+
+
+def _sample_spectrum(problem: Problem, sizes: list[int]) -> Array | None:
+    """The eigenvalues of a sample, of the first of the sizes that is cheap enough."""
+    block, options = problem.source.block, problem.options
+    rows = next((rows for rows in sizes if _costs.is_glance_cheap(problem, rows)), None)
+    if rows is None or not isinstance(block, DenseBlock):
+        return None
     space, sample = block.space, block.every(block.n_rows // rows)
     shift = sample.typical_row(None) if options.center else None
     values = sample.shifted(shift, None, space.wide).dense()
@@ -27,7 +49,5 @@ def _is_sample_steep(problem: Problem) -> bool:
         values = values / nonzero(space, column_norms(space, values))
     products = self_products(space, space.adjoint(values))
     if not space.xp.all(space.xp.isfinite(products)):
-        return False  # the first pass says where
-    spectrum = falling_eigh(space, products)[0]
-    leftover = space.xp.sum(spectrum[:, options.count :])
-    return bool(leftover < LEAST_LEFTOVER * space.eps * space.xp.sum(spectrum))
+        return None  # the first pass says where
+    return falling_eigh(space, products)[0]

@@ -22,7 +22,7 @@ from .._linalg import (
     positive_part,
     row_sum,
 )
-from ._forecast import steps_left
+from ._forecast import first_forecast_step, steps_left
 from ._goal import PROBES, SPARE_VECTORS, Goal, Spectrum, describe_rest
 
 _MOST_STEPS = 2000
@@ -142,12 +142,13 @@ def lanczos(
     most_steps = min(most_steps, _MOST_STEPS)
     krylov = _Krylov(operator, width, rng)
     trace = operator.trace / krylov.size
+    first_forecast = first_forecast_step(goal, budget)
     for steps in range(1, _MOST_STEPS + 1):
         known = krylov.basis.shape[-1]
         is_complete = known == dimension
         is_last = is_complete or steps >= most_steps
         may_finish = known >= (goal.count or 0) + width and steps % stride == 0
-        may_give_up = budget < math.inf and steps > 1 and (may_finish or steps <= 3)
+        may_give_up = steps >= first_forecast and (may_finish or steps <= 3)
         if not (is_last or may_finish or may_give_up):
             krylov.step(None)
             continue

@@ -21,6 +21,7 @@ class Problem:
         self.options = options
         self.passes = Passes(source, options.max_passes)
         self.is_steep: bool | None = None  # once a few rows have been looked at
+        self.least_count = 1  # for a fraction, from the same look
         self._data: Data | None = None
         if source.n_rows is not None and source.n_rows < 1:
             raise _too_few_rows(0, options.ddof)

@@ -108,7 +108,8 @@ def _iterate(problem: Problem, goal: Goal, matrix: Array) -> Spectrum | None:
     """A few eigenpairs by iteration, where that is faster than finding all."""
     space = goal.space
     # A fraction may take only a few components. If not, the forecast soon ends the try.
-    count = goal.count or (SPARE_VECTORS if goal.fraction != 1 else None)
+    few = max(SPARE_VECTORS, problem.least_count)
+    count = goal.count or (few if goal.fraction != 1 else None)
     plan = _costs.plan_matrix_iteration(space, matrix.shape, count)
     if plan is None:
         return None

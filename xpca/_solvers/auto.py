@@ -7,7 +7,7 @@ import math
 from .._backend import memory_bytes
 from .._sources import Source
 from . import _costs, covariance, gram, randomized, svd
-from ._glance import seems_steep
+from ._glance import least_count, seems_steep
 from ._goal import Spectrum
 from ._problem import Problem
 
@@ -35,6 +35,7 @@ def solve(problem: Problem) -> tuple[str, Spectrum]:
         return "covariance", covariance.solve(problem)
     if source.n_rows is None and problem.passes.left > 2 and _obstacle(problem, "covariance"):
         problem.read("diagonal")  # counts the rows, on which the other routes depend
+    problem.least_count = least_count(problem)
     name, seconds = _best_direct(problem)
     if _may_iterate(problem, name):
         spectrum = randomized.attempt(problem, _iteration_budget(problem, seconds))
