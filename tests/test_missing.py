@@ -144,12 +144,24 @@ def test_stack_imputes(backend):
     assert_allclose(host(model.impute(backend(holed)))[2], expected, atol=1e-4)
 
 
-def test_noiseless_data_is_recovered(backend, dtype):
-    x = (noise(100, 2) @ noise(2, 12, 1) + 3).astype(dtype)
+@pytest.mark.parametrize("seed", [0, 2, 6])
+def test_noiseless_data_is_recovered(backend, dtype, seed):
+    x = (noise(100, 2, seed) @ noise(2, 12, seed + 1) + 3).astype(dtype)
     holed = backend(with_holes(x, 0.1))
     model = ppca(holed)
-    assert_allclose(host(model.impute(holed)), x, atol=1e-4)
+    assert_allclose(host(model.impute(holed)), x, atol=3e-5)
     assert np.all(np.isfinite(host(model.log_likelihood(holed))))
+
+
+@pytest.mark.parametrize("cells", [0, 1, 2, 3, 6])
+def test_a_noiseless_model_imputes_from_few_cells(backend, cells):
+    x = (noise(100, 3) @ noise(3, 12, 1)).astype("f4")
+    covariance, mean = np.cov(x.T), x.mean(0, dtype=float)
+    inverse = np.linalg.pinv(covariance[:cells, :cells], rcond=1e-9)
+    expected = mean + (x - mean)[:, :cells] @ inverse @ covariance[:cells]
+    holed = np.where(np.arange(12) < cells, x, np.nan)
+    filled = xpca.fit(backend(x), 3).impute(backend(holed))
+    assert_allclose(host(filled), expected, atol=1e-4 * np.abs(x).max())
 
 
 def test_weights_equal_repeated_rows(backend):

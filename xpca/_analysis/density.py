@@ -42,7 +42,7 @@ def log_likelihood(parameters: Parameters, block: Block) -> Array:
 
     if not parameters.accepts_missing:
         return by_tiles(block, of_complete)
-    model, size = _factor_model(parameters, space)
+    model, size, _ = _factor_model(parameters, space)
 
     def of_any(tile: Block) -> Array:
         rows, seen = _observed(parameters, tile, size)
@@ -87,8 +87,12 @@ def _log_volume(parameters: Parameters, noise: Array) -> Array:
     return total + 2 * stretch
 
 
-def _factor_model(parameters: Parameters, space: Space) -> tuple[FactorModel, Array]:
-    """The Gaussian of the standardised rows over a size (..., 1, 1), and that size."""
+def _factor_model(parameters: Parameters, space: Space) -> tuple[FactorModel, Array, Array]:
+    """The Gaussian of the standardised rows over a size (..., 1, 1), and that size.
+
+    A model without noise is lent a little, so that a row with fewer cells than factors can be
+    solved. The last result (..., 1, 1) says where.
+    """
     xp, wide = space.xp, space.wide_real
     size = space.cast(nonzero(space, parameters.deviations[..., :1]), wide)
     is_live = parameters.is_live()
@@ -97,10 +101,11 @@ def _factor_model(parameters: Parameters, space: Space) -> tuple[FactorModel, Ar
     if parameters.n_components == parameters.n_features:
         noise = variances[..., -1:]  # the same Gaussian, and better conditioned than with none
     smallest = xp.min(xp.where(is_live, variances, 1.0), axis=-1, keepdims=True)
-    noise = xp.where(noise > 0, noise, smallest * space.wide_eps ** (2 / 3))
+    is_lent = noise == 0
+    noise = xp.where(is_lent, smallest * space.wide_eps ** (2 / 3), noise)
     strengths = xp.sqrt(positive_part(space, variances - noise))
     factors = space.cast(parameters.components, space.wide) * strengths[..., None]
-    return FactorModel(space, factors, noise[..., None]), size[..., None]
+    return FactorModel(space, factors, noise[..., None]), size[..., None], is_lent[..., None]
 
 
 def _observed(parameters: Parameters, tile: Block, size: Array) -> tuple[Array, Array]:
@@ -126,8 +131,8 @@ def impute(parameters: Parameters, block: Block) -> Array:
 def on_completed(parameters: Parameters, function: Callable[[Block], Array], block: Block) -> Array:
     """`function` of the imputed rows, a tile at a time."""
     space, xp = block.space, block.space.xp
-    model, size = _factor_model(parameters, space)
-    fill = partial(_filled, parameters, model, size)
+    model, size, is_lent = _factor_model(parameters, space)
+    fill = partial(_filled, parameters, model, size, is_lent if xp.any(is_lent) else None)
 
     def apply(tile: Block) -> Array:
         values = _values(tile)
@@ -139,8 +144,15 @@ def on_completed(parameters: Parameters, function: Callable[[Block], Array], blo
     return by_tiles(block, apply)
 
 
-def _filled(parameters: Parameters, model: FactorModel, size: Array, tile: Block) -> Array:
+def _filled(
+    parameters: Parameters, model: FactorModel, size: Array, is_lent: Array | None, tile: Block
+) -> Array:
     space, values = tile.space, tile.dense()
-    expected = model.posterior(*_observed(parameters, tile, size)).means @ model.factors * size
+    rows, seen = _observed(parameters, tile, size)
+    posterior = model.posterior(rows, seen)
+    means = posterior.means
+    if is_lent is not None:
+        means = space.xp.where(is_lent, model.noiseless_means(posterior, rows, seen), means)
+    expected = means @ model.factors * size
     expected = expected * parameters.scale[..., None, :] + parameters.mean[..., None, :]
     return space.xp.where(space.xp.isnan(values), space.cast(expected, space.dtype), values)

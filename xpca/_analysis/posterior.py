@@ -39,8 +39,7 @@ class FactorModel:
         self._sizes = nonzero(space, xp.sqrt(row_sum(space, space.abs2(factors)) + noise))
         self._units = factors / self._sizes
         # The floor keeps a row with fewer cells than factors solvable when there is no noise.
-        ridge = xp.clip(noise / self._sizes**2, 2 * k * space.wide_eps, None)
-        self._ridge = (space.eye(k, space.wide) * ridge)[..., None]
+        self._ridge = xp.clip(noise / self._sizes**2, 2 * k * space.wide_eps, None)
         self.spread_unit = noise / self._sizes / self._sizes.mT
         self._table = None
         if 8 * k * math.prod(factors.shape) <= _MOST_TABLE_BYTES:
@@ -57,11 +56,25 @@ class FactorModel:
     def posterior(self, rows: Array, seen: Array) -> Posterior:
         """For centred rows (..., r, d), as `split_missing` gives them."""
         space, xp = self.space, self.space.xp
-        spreads, log_determinants = _invert(space, self._systems(seen) + self._ridge)
-        sides = space.conj(self._units) @ rows.mT
-        means = xp.sum(sides[..., :, None, :] * spreads, axis=-3) / self._sizes
+        ridge = space.eye(self.factors.shape[-2], space.wide) * self._ridge
+        spreads, log_determinants = _invert(space, self._systems(seen) + ridge[..., None])
         log_sizes = 2 * xp.sum(xp.log(self._sizes), axis=-2, keepdims=True)
-        return Posterior(means.mT, spreads, log_determinants[..., None] + log_sizes)
+        log_determinants = log_determinants[..., None] + log_sizes
+        means = self._solve(spreads, space.conj(self._units) @ rows.mT)
+        return Posterior(means, spreads, log_determinants)
+
+    def noiseless_means(self, posterior: Posterior, rows: Array, seen: Array) -> Array:
+        """The limit of the means as a noise that is already small goes to zero."""
+        means, spreads = posterior.means, posterior.spreads
+        # Along what the cells do not determine, the means are rounding divided by the ridge.
+        means = means - self._solve(spreads, self._ridge * self._sizes * means.mT)
+        # Along the rest, the ridge shrinks them.
+        unexplained = (rows - means @ self.factors) * seen
+        return means + self._solve(spreads, self.space.conj(self._units) @ unexplained.mT)
+
+    def _solve(self, spreads: Array, sides: Array) -> Array:
+        """(..., r, k) factors, from the right-hand sides (..., k, r)."""
+        return (self.space.xp.sum(sides[..., :, None, :] * spreads, axis=-3) / self._sizes).mT
 
     def _systems(self, seen: Array) -> Array:
         space, xp, units = self.space, self.space.xp, self._units
