@@ -1,5 +1,7 @@
 """Which route `auto` takes, and that each change of route keeps the promise."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
@@ -14,6 +16,13 @@ from .backends import host
 from .reference import assert_keeps_promise, cloud, noise, reference
 
 TALL = (cloud(16_000, np.arange(1, 161) ** -0.6) + 0.05).astype("f4")
+
+
+@cache
+def power_law(d, decay, dtype):
+    """2,000 rows and their reference, which takes far longer than a fit."""
+    x = cloud(2000, np.arange(1, d + 1) ** -decay).astype(dtype)
+    return x, reference(x)
 
 
 def by_davidson(x, k, weights=None, **options):
@@ -91,17 +100,17 @@ def test_a_fraction_that_takes_many_components_is_not_iterated_for(
 ):
     steps, step = [], _Krylov.step
     monkeypatch.setattr(_Krylov, "step", lambda *given: steps.append(step(*given)))
-    x = cloud(2000, 1 / np.arange(1, 901)).astype(dtype)
+    x, expected = power_law(900, 1.0, dtype)
     model = xpca.fit(x, fraction, solver=solver)
-    assert_keeps_promise(model, reference(x))
+    assert_keeps_promise(model, expected)
     assert model.n_components > 300
     assert len(steps) <= 12
 
 
 def test_a_fraction_that_takes_few_components_is_iterated_to_the_end(backend):
-    x = cloud(2000, np.arange(1, 1901) ** -0.5).astype("f4")
+    x, expected = power_law(1900, 0.5, "f4")
     model = xpca.fit(backend(x), 0.55)
-    assert_keeps_promise(model, reference(x))
+    assert_keeps_promise(model, expected)
     assert model.report.solver == "randomized"
 
 
