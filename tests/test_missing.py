@@ -153,15 +153,25 @@ def test_noiseless_data_is_recovered(backend, dtype, seed):
     assert np.all(np.isfinite(host(model.log_likelihood(holed))))
 
 
-@pytest.mark.parametrize("cells", [0, 1, 2, 3, 6])
-def test_a_noiseless_model_imputes_from_few_cells(backend, cells):
-    x = (noise(100, 3) @ noise(3, 12, 1)).astype("f4")
-    covariance, mean = np.cov(x.T), x.mean(0, dtype=float)
-    inverse = np.linalg.pinv(covariance[:cells, :cells], rcond=1e-9)
-    expected = mean + (x - mean)[:, :cells] @ inverse @ covariance[:cells]
-    holed = np.where(np.arange(12) < cells, x, np.nan)
-    filled = xpca.fit(backend(x), 3).impute(backend(holed))
-    assert_allclose(host(filled), expected, atol=1e-4 * np.abs(x).max())
+@pytest.mark.parametrize("cells", [0, 1, 2, 3, 8])
+@pytest.mark.parametrize("decay", [1, 0.1, 0.02])
+def test_a_noiseless_model_imputes_from_few_cells_or_warns(backend, cells, decay):
+    x = (noise(100, 3) * decay ** np.arange(3)) @ noise(3, 12, 1)
+    centred = x - x.mean(0)
+    slopes = np.linalg.lstsq(centred[:, :cells], centred, rcond=1e-9)[0]
+    expected = x.mean(0) + centred[:, :cells] @ slopes
+    model, holed = xpca.fit(backend(x), 3), backend(np.where(np.arange(12) < cells, x, np.nan))
+    if backend.has_float64 or cells in (0, 8):
+        assert_allclose(host(model.impute(holed)), expected, atol=1e-4)
+    else:
+        with pytest.warns(xpca.AccuracyWarning, match="no more observed cells"):
+            model.impute(holed)
+
+
+def test_few_cells_and_variances_too_far_apart_warn_in_float64_too():
+    x = (noise(100, 3) * [1, 1e-3, 1e-7]) @ noise(3, 12, 1)
+    with pytest.warns(xpca.AccuracyWarning, match="no more observed cells"):
+        xpca.fit(x, 3).impute(np.where(np.arange(12) < 1, x, np.nan))
 
 
 def test_weights_equal_repeated_rows(backend):

@@ -13,7 +13,7 @@ ROUNDING_FLOOR = 10.0
 
 
 class AccuracyWarning(UserWarning):
-    """The answer may fall short of the accuracy promise; `report.converged` is false."""
+    """The answer may fall short of the accuracy promise. After a fit, see `report.converged`."""
 
     __module__ = "xpca"
 

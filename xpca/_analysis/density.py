@@ -6,10 +6,12 @@ Each component has its own variance, and the rest is spread evenly over the othe
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import partial
 
 from .. import _backend
+from .._accuracy import AccuracyWarning
 from .._backend import Array, Space
 from .._blocks import Block, DenseBlock
 from .._linalg import diagonal, nonzero, positive_part, row_sum
@@ -45,7 +47,7 @@ def log_likelihood(parameters: Parameters, block: Block) -> Array:
     model, size, _ = _factor_model(parameters, space)
 
     def of_any(tile: Block) -> Array:
-        rows, seen = _observed(parameters, tile, size)
+        rows, seen = _observed(parameters, model, size, tile)
         posterior, seen = model.posterior(rows, seen), space.real_part(seen)
         squares = row_sum(space, space.abs2(rows - posterior.means @ model.factors) * seen)
         cells = row_sum(space, seen)
@@ -101,16 +103,28 @@ def _factor_model(parameters: Parameters, space: Space) -> tuple[FactorModel, Ar
     if parameters.n_components == parameters.n_features:
         noise = variances[..., -1:]  # the same Gaussian, and better conditioned than with none
     smallest = xp.min(xp.where(is_live, variances, 1.0), axis=-1, keepdims=True)
-    is_lent = noise == 0
-    noise = xp.where(is_lent, smallest * space.wide_eps ** (2 / 3), noise)
     strengths = xp.sqrt(positive_part(space, variances - noise))
+    # Far below the smallest variance, and if possible far above the rounding of the largest.
+    is_lent, step = noise == 0, space.wide_eps ** (1 / 3)
+    noise = xp.where(is_lent, step * xp.clip(smallest, None, step), noise)
     factors = space.cast(parameters.components, space.wide) * strengths[..., None]
     return FactorModel(space, factors, noise[..., None]), size[..., None], is_lent[..., None]
 
 
-def _observed(parameters: Parameters, tile: Block, size: Array) -> tuple[Array, Array]:
+def _observed(
+    parameters: Parameters, model: FactorModel, size: Array, tile: Block
+) -> tuple[Array, Array]:
     space = tile.space
-    return split_missing(space, space.cast(standardised(parameters, tile), space.wide) / size)
+    rows, seen = split_missing(space, space.cast(standardised(parameters, tile), space.wide) / size)
+    if model.is_left_to_rounding(seen):
+        warnings.warn(
+            "Some rows have no more observed cells than the model has components, and it has too "
+            "little noise to settle them in this precision, so their results may be far off. "
+            "Truncate to fewer components, fit with scale=True, or use a device with float64.",
+            AccuracyWarning,
+            stacklevel=2,
+        )
+    return rows, seen
 
 
 def _values(tile: Block) -> Array:
@@ -148,7 +162,7 @@ def _filled(
     parameters: Parameters, model: FactorModel, size: Array, is_lent: Array | None, tile: Block
 ) -> Array:
     space, values = tile.space, tile.dense()
-    rows, seen = _observed(parameters, tile, size)
+    rows, seen = _observed(parameters, model, size, tile)
     posterior = model.posterior(rows, seen)
     means = posterior.means
     if is_lent is not None:

@@ -63,6 +63,13 @@ class FactorModel:
         means = self._solve(spreads, space.conj(self._units) @ rows.mT)
         return Posterior(means, spreads, log_determinants)
 
+    def is_left_to_rounding(self, seen: Array) -> bool:
+        """Whether a row has no more cells than factors, and too little noise to settle them."""
+        space, xp, (k, d) = self.space, self.space.xp, self.factors.shape[-2:]
+        is_faint = xp.min(self._ridge, axis=-2, keepdims=True) < (1000 + 4 * k) * space.wide_eps
+        cells = row_sum(space, space.real_part(seen))
+        return bool(xp.any(is_faint & (cells > 0) & (cells <= min(k, d - 1))))
+
     def noiseless_means(self, posterior: Posterior, rows: Array, seen: Array) -> Array:
         """The limit of the means as a noise that is already small goes to zero."""
         means, spreads = posterior.means, posterior.spreads
