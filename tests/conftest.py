@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -10,6 +12,10 @@ settings.load_profile("seeded")
 SOLVERS = ["auto", "covariance", "gram", "svd", "randomized"]
 # JAX compiles each operation anew for each shape, which takes seconds a fit.
 QUICK_BACKENDS = [backend for backend in BACKENDS if backend.name != "jax"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every imported library and every test
 
 
 def _name(backend):

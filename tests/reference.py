@@ -1,5 +1,6 @@
 """Test data, and the judge: a float64 SVD of the centred data as stored."""
 
+import hashlib
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,6 +26,21 @@ def with_spectrum(n, d, singular_values, seed=0):
     return (left * singular_values) @ np.linalg.qr(noise(d, rank, seed + 1))[0].T
 
 
+_DECOMPOSED = {}
+
+
+def _svd(matrix):
+    """Remembers the last few, as a test's cases share their data and this outlasts their fits."""
+    key = matrix.shape, matrix.dtype, hashlib.sha1(matrix.tobytes()).digest()
+    if key not in _DECOMPOSED:
+        if len(_DECOMPOSED) == 16:
+            del _DECOMPOSED[next(iter(_DECOMPOSED))]
+        # A tall matrix has the singular values and axes of its QR's triangle.
+        small = np.linalg.qr(matrix, mode="r") if len(matrix) > 2 * matrix.shape[1] else matrix
+        _DECOMPOSED[key] = np.linalg.svd(small, full_matrices=False)[1:]
+    return [part.copy() for part in _DECOMPOSED[key]]
+
+
 def reference(x, *, center=True, scale=False, ddof=1, weights=None):
     x = x.toarray() if hasattr(x, "toarray") else host(x)
     a = np.array(x, dtype=np.result_type(x.dtype, np.float64))
@@ -40,7 +56,7 @@ def reference(x, *, center=True, scale=False, ddof=1, weights=None):
     deviation = np.where(deviation > 0, deviation, 1)
     rows = (centred if center else a) / deviation
     analysed = rows * np.sqrt(w)[:, None]
-    _, s, axes = np.linalg.svd(analysed, full_matrices=False)
+    s, axes = _svd(analysed)
     relative = (s / (s[0] or 1)) ** 2
     return SimpleNamespace(
         mean=mean if center else 0 * mean,
