@@ -20,9 +20,7 @@ TALL = (cloud(16_000, np.arange(1, 161) ** -0.6) + 0.05).astype("f4")
 
 @cache
 def power_law(d, decay, dtype):
-    """2,000 rows and their reference, which takes far longer than a fit."""
-    x = cloud(2000, np.arange(1, d + 1) ** -decay).astype(dtype)
-    return x, reference(x)
+    return cloud(2000, np.arange(1, d + 1) ** -decay).astype(dtype)
 
 
 def by_davidson(x, k, weights=None, **options):
@@ -100,17 +98,17 @@ def test_a_fraction_that_takes_many_components_is_not_iterated_for(
 ):
     steps, step = [], _Krylov.step
     monkeypatch.setattr(_Krylov, "step", lambda *given: steps.append(step(*given)))
-    x, expected = power_law(900, 1.0, dtype)
+    x = power_law(900, 1.0, dtype)
     model = xpca.fit(x, fraction, solver=solver)
-    assert_keeps_promise(model, expected)
+    assert_keeps_promise(model, reference(x))
     assert model.n_components > 300
     assert len(steps) <= 12
 
 
 def test_a_fraction_that_takes_few_components_is_iterated_to_the_end(backend):
-    x, expected = power_law(1900, 0.5, "f4")
+    x = power_law(1900, 0.5, "f4")
     model = xpca.fit(backend(x), 0.55)
-    assert_keeps_promise(model, expected)
+    assert_keeps_promise(model, reference(x))
     assert model.report.solver == "randomized"
 
 

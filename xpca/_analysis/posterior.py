@@ -40,6 +40,7 @@ class FactorModel:
         self._units = factors / self._sizes
         # The floor keeps a row with fewer cells than factors solvable when there is no noise.
         self._ridge = xp.clip(noise / self._sizes**2, 2 * k * space.wide_eps, None)
+        self._ridge_matrix = (space.eye(k, space.wide) * self._ridge)[..., None]
         self.spread_unit = noise / self._sizes / self._sizes.mT
         self._table = None
         if 8 * k * math.prod(factors.shape) <= _MOST_TABLE_BYTES:
@@ -56,8 +57,7 @@ class FactorModel:
     def posterior(self, rows: Array, seen: Array) -> Posterior:
         """For centred rows (..., r, d), as `split_missing` gives them."""
         space, xp = self.space, self.space.xp
-        ridge = space.eye(self.factors.shape[-2], space.wide) * self._ridge
-        spreads, log_determinants = _invert(space, self._systems(seen) + ridge[..., None])
+        spreads, log_determinants = _invert(space, self._systems(seen) + self._ridge_matrix)
         log_sizes = 2 * xp.sum(xp.log(self._sizes), axis=-2, keepdims=True)
         log_determinants = log_determinants[..., None] + log_sizes
         means = self._solve(spreads, space.conj(self._units) @ rows.mT)
