@@ -174,6 +174,22 @@ def test_few_cells_and_variances_too_far_apart_warn_in_float64_too():
         xpca.fit(x, 3).impute(np.where(np.arange(12) < 1, x, np.nan))
 
 
+@pytest.mark.parametrize("method", ["transform", "impute", "log_likelihood"])
+@pytest.mark.parametrize("deviation", [0, 0.1])
+def test_methods_on_incomplete_rows_export(method, deviation):
+    torch = pytest.importorskip("torch")
+    x = noise(100, 2) @ noise(2, 12, 1) + deviation * noise(100, 12, 2)
+    holed = torch.from_numpy(with_holes(x, 0.1))
+    function = getattr(ppca(holed), method)
+
+    class Layer(torch.nn.Module):
+        def forward(self, rows):
+            return function(rows)
+
+    exported = torch.export.export(Layer(), (holed,)).module()
+    torch.testing.assert_close(exported(holed.flip(0)), function(holed.flip(0)))
+
+
 def test_weights_equal_repeated_rows(backend):
     x, weights = with_holes(cloud(40, SPREADS)), np.arange(40) % 3
     model = ppca(backend(x), weights=weights, scale=True)

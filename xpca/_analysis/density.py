@@ -116,7 +116,7 @@ def _observed(
 ) -> tuple[Array, Array]:
     space = tile.space
     rows, seen = split_missing(space, space.cast(standardised(parameters, tile), space.wide) / size)
-    if model.is_left_to_rounding(seen):
+    if not _backend.is_traced(seen) and model.is_left_to_rounding(seen):
         warnings.warn(
             "Some rows have no more observed cells than the model has components, and it has too "
             "little noise to settle them in this precision, so their results may be far off. "
@@ -146,7 +146,8 @@ def on_completed(parameters: Parameters, function: Callable[[Block], Array], blo
     """`function` of the imputed rows, a tile at a time."""
     space, xp = block.space, block.space.xp
     model, size, is_lent = _factor_model(parameters, space)
-    fill = partial(_filled, parameters, model, size, is_lent if xp.any(is_lent) else None)
+    may_be_lent = _backend.is_traced(is_lent) or xp.any(is_lent)
+    fill = partial(_filled, parameters, model, size, is_lent if may_be_lent else None)
 
     def apply(tile: Block) -> Array:
         values = _values(tile)
